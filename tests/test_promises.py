@@ -247,6 +247,7 @@ def test_a_chain_of_a_million_nodes_is_diagnosed_and_freed(where, watch):
         "training.Training.module_gets",
         "training.Training.module_copied",
         "training.Training.mode_changed",
+        "training.Training.coast_through_mode_change",
         "training.Training.workers_started",
         "watcher.Watcher.finish",
         "tracer.Tracer.on_line",
@@ -264,7 +265,7 @@ if sys.argv[1] == "break":
     {module}.{owner}.{method}.__code__ = compile("lambda *arguments: 1 / 0", "<ours>", "eval").co_consts[0]
 {LEAKY}
 model.eval(); model.train(); time.sleep({0.6 if module == "vigil" else 0})
-for _ in range({200 if module == "coasting" else 12}): loss = step()
+for _ in range({200 if "coast" in victim else 12}): loss = step(); model.train()
 twin = copy.deepcopy(model)
 for _ in range(4): twin(torch.ones(2, 16))
 list(torch.utils.data.DataLoader([1], num_workers=1))

@@ -104,9 +104,14 @@ def start_up(options, folder):
 def pause(options, folder):
     for objects in (1_000_000, 10_000_000):
         for workload in ("mlp", "leak", "cycle"):
-            runs = [start(tool, folder, workload, 300, "--objects", objects) for tool in ("plain", "gradhound")]
-            plain, watched = (figures(run)["longest"] for run in runs)
-            print(f"longest step of {workload}, {objects:,} objects: {watched:.2f} s (plain {plain:.2f} s)", flush=True)
+            plain, *watched = (
+                figures(start(tool, folder, workload, 300, "--objects", objects))["longest"]
+                for tool in ["plain", *["gradhound"] * options.rounds]
+            )
+            print(
+                f"longest step of {workload}, {objects:,} objects: {spread(watched, 2)} s; plain {plain:.2f}",
+                flush=True,
+            )
 
 
 def memory(options, folder):
@@ -123,7 +128,7 @@ def main():
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}")
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--workloads", nargs="+", default=["transformer", "mlp", "leak", "replay"])
+    parser.add_argument("--workloads", nargs="+", default=["transformer", "mlp", "agent", "leak", "replay"])
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     parser.add_argument("--core", type=int, default=min(os.sched_getaffinity(0)))
     parser.add_argument("--device", default="cpu", help="for `steps`")

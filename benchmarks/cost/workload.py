@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 parser = argparse.ArgumentParser()
-parser.add_argument("name", choices=["transformer", "mlp", "leak", "replay", "cycle", "tiny"])
+parser.add_argument("name", choices=["transformer", "mlp", "agent", "leak", "replay", "cycle", "tiny"])
 parser.add_argument("steps", type=int)
 parser.add_argument("--anomaly", action="store_true")
 parser.add_argument("--objects", type=int, default=0, help="keep this many Python objects alive")
@@ -35,6 +35,17 @@ def build():
     if options.name == "tiny":
         return nn.Linear(1, 1, bias=False), torch.randn(1, 1)
     return nn.Sequential(*[layer for _ in range(6) for layer in (nn.Linear(64, 64), nn.ReLU())]), torch.randn(64, 64)
+
+
+def act(model, data, step):
+    """As in reinforcement learning: the mode is switched twice a step, and graphs differ in size."""
+    model.eval()
+    with torch.no_grad():
+        model(data[:1])
+    model.train()
+    for _ in range(step * step % 7):
+        data = model[0](data)
+    return data
 
 
 def supervisor_seconds():
@@ -68,7 +79,7 @@ def train():
         if options.turn and step % options.turn == 0:
             start += wait_for_turn()
         began = time.thread_time()
-        output = model(data)
+        output = model(act(model, data, step) if options.name == "agent" else data)
         loss = (output - data).square().mean()
         optimizer.zero_grad()
         loss.backward()

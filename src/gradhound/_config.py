@@ -1,13 +1,14 @@
-"""Settings from `[tool.gradhound]` in the nearest pyproject.toml."""
+"""Settings from `[tool.gradhound]` in the nearest pyproject.toml.
+
+`run` reads them before it starts the program, so what it seldom needs is imported late.
+"""
 
 from __future__ import annotations
 
 import codecs
-import difflib
-import tomllib
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from gradhound._errors import GradhoundError
 
@@ -26,8 +27,7 @@ RULES = (
 """Of `gradhound check`. Each finding of a rule also has one of the kinds that `run` reports."""
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     folder: Path | None = None  # of the file, which `exclude` is relative to
     ignore: frozenset[str] = frozenset()
     select: frozenset[str] | None = None
@@ -58,7 +58,7 @@ def config_for(folder: Path) -> Config:
 
 
 def _kinds() -> Collection[str]:
-    from gradhound._diagnose.kinds import GUIDES  # `run` seldom needs it before the program starts
+    from gradhound._diagnose.kinds import GUIDES
 
     return GUIDES
 
@@ -67,6 +67,8 @@ def _known(text: str, names: Collection[str], one: str, many: str) -> str:
     name = text.strip().lower().replace("_", "-")
     if name in names:
         return name
+    import difflib
+
     close = difflib.get_close_matches(name, names, n=1)
     hint = f"Did you mean {close[0]}?" if close else f"The {many} are {', '.join(names)}"
     raise GradhoundError(f"{text!r} is not {one}. {hint}")
@@ -81,6 +83,8 @@ def _table(path: Path) -> object:
     text = data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
     if "gradhound" not in text:  # a file that is not about us may be as broken as it likes
         return None
+    import tomllib
+
     try:
         tools = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")).get("tool")
     except tomllib.TOMLDecodeError as error:

@@ -7,6 +7,7 @@ import functools
 import json
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, Literal
 
 from gradhound._capture.records import FORMAT, RECORDS, Record
@@ -15,6 +16,8 @@ MAGIC = "gradhound-capture"
 HEADER = json.dumps({MAGIC: FORMAT}).encode() + b"\n"
 _NAMES = {kind: name for name, kind in RECORDS.items()}
 _LARGEST_NUMBER = 2**63
+
+Converter = Callable[[Any], Any]
 
 
 def encode(record: Record) -> bytes:
@@ -25,30 +28,36 @@ def decode(line: bytes) -> Record:
     """Raises ValueError for anything but a whole record."""
     try:
         fields = json.loads(line)
-        record: Record = _convert(RECORDS[fields["record"]], fields)
+        kind: Any = RECORDS[fields["record"]]
+        record: Record = _converter(kind)(fields)
     except (KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"not a record: {error}") from None
     return record
 
 
 @functools.cache
-def _field_types(kind: type) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
-
-
-def _convert(kind: Any, value: Any) -> Any:
+def _converter(kind: Any) -> Converter:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else _convert(arguments[0], value)
-    if origin is Literal and value in arguments:
-        return value
-    if origin is tuple and type(value) is list:
-        return tuple(_convert(arguments[0], item) for item in value)
-    if origin is dict and type(value) is dict:
-        return {key: _convert(arguments[1], item) for key, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and type(value) is dict:
-        fields = _field_types(kind)
-        return kind(**{name: _convert(fields[name], item) for name, item in value.items() if name in fields})
-    if type(value) is kind and (kind is not int or abs(value) < _LARGEST_NUMBER):
-        return value
-    raise TypeError(f"expected {kind}")
+        present = _converter(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is Literal:
+        return lambda value: arguments[arguments.index(value)]
+    if origin is tuple:
+        item = _converter(arguments[0])
+        return lambda value: tuple(map(item, _exactly(list, value)))
+    if origin is dict:
+        item = _converter(arguments[1])
+        return lambda value: {key: item(each) for key, each in _exactly(dict, value).items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        fields = {name: _converter(hint) for name, hint in typing.get_type_hints(kind).items()}
+        return lambda value: kind(
+            **{name: fields[name](each) for name, each in _exactly(dict, value).items() if name in fields}
+        )
+    return functools.partial(_exactly, kind)
+
+
+def _exactly(kind: Any, value: Any) -> Any:
+    if (type(value) is int and abs(value) >= _LARGEST_NUMBER) or type(value) is not kind:
+        raise TypeError(f"expected {kind}")
+    return value

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-import platform
-from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
 from gradhound._capture.names import SUFFIX
 
 VARIABLE = "GRADHOUND_RUN"
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     captures: str
     folder: str  # where the run began
     command: tuple[str, ...]
@@ -24,7 +22,7 @@ class Settings:
     spare: str = ""  # where the captures go if their folder is deleted
 
     def dumps(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(self._asdict())
 
     @classmethod
     def loads(cls, text: str) -> Settings:
@@ -32,4 +30,6 @@ class Settings:
         return cls(**{**fields, "command": tuple(fields["command"])})
 
     def capture_path(self) -> str:
+        import platform  # which the supervisor need not wait for
+
         return os.path.join(self.captures, f"{platform.node().partition('.')[0]}-{os.getpid()}{SUFFIX}")

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable
 
 from gradhound._capture.settings import Settings
-from gradhound._diagnose.plan import POLLING
 from gradhound._errors import GradhoundError
 from gradhound._launch import signals
 from gradhound._launch.program import environment_for
@@ -59,6 +58,8 @@ def _keep_polling(make_poll: Callable[[], Poll], done: threading.Event) -> None:
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     with contextlib.suppress(Exception):  # the report at the end meets the same trouble, and says what it is
+        from gradhound._diagnose.plan import POLLING  # now that the program has started
+
         poll, (shortest, longest) = make_poll(), _POLL_SECONDS
         started, spent_before = time.monotonic(), time.thread_time()
         while not done.wait(min(longest, max(shortest, _POLL_SHARE * (time.monotonic() - started)))):

@@ -107,7 +107,7 @@ class Backwards:
         return True
 
     def _plan_audits(self, loop: LoopState, frame: FrameType, clock: int) -> None:
-        audit = self._parts.audit
+        audit, coasting = self._parts.audit, self._parts.coasting
         nodes, loop.clock = clock - loop.clock, clock
         if loop.steps == 1:
             loop.audit_at = _FIRST_ROUTINE_AUDIT
@@ -121,8 +121,9 @@ class Backwards:
             previous, loop.last_unusual_step = loop.last_unusual_step, loop.steps
             if loop.steps - previous == 1:  # twice in a row: every step has changed
                 loop.usual_nodes = nodes
-            if not audit.is_detailed and not loop.predicted_step and self._predicted_audits < _MOST_PREDICTED_AUDITS:
+            if not audit.is_detailed and not loop.predicted_step and coasting.minds_unusual_steps:
                 self._predicted_audits += 1
+                coasting.minds_unusual_steps = self._predicted_audits < _MOST_PREDICTED_AUDITS
                 loop.predicted_step = plan.next_unusual_step(loop.steps, previous)
         is_predicted = 0 < loop.predicted_step <= loop.steps + _AUDIT_LEAD
         if is_predicted or loop.steps >= loop.audit_at:
@@ -139,7 +140,7 @@ class Backwards:
         call.run = run = Pass(parts.reader, call.outputs, call.inputs)
         call.feeding = parts.audit.detail.cuts.feeding(facts.site, call.outputs) if parts.audit.is_detailed else set()
         call.graph_bytes = sum(run.saved().values())
-        parts.audit.ledger.mark_used(run.runs, call.graph_bytes)
+        parts.audit.ledger.mark_used(run.saved_blocks, call.graph_bytes)
         if not run.complete:
             parts.audit.ledger.forget_living()
         if facts.step == 1 and facts.number <= _MOST_AUDITED_LOOPS:

@@ -18,6 +18,7 @@ _MOST_READINGS = 24
 _EARLY_STEPS = 32
 # The longest gaps between samples, in steps. The stride is one more: odd, to meet every phase of a cycle.
 _GAP_WHILE_RISING, _USUAL_GAP, _GAP_WHEN_FAST = 14, 30, 126
+_SAMPLES_OF_KNOWN_GROWTH = 24  # while the run doubles, roughly
 _FAST_STEP_SECONDS = 0.005
 _RISE_BYTES = 16 * 1024
 _TAG_MALLOC_BYTES = 96
@@ -152,6 +153,8 @@ class Clock:
         gap = _GAP_WHEN_FAST if elapsed < _FAST_STEP_SECONDS * loop.steps else _USUAL_GAP
         if len(loop.levels) > 1 and loop.levels[-1] - loop.levels[-2] > _RISE_BYTES and not loop.plan.is_established:
             gap = min(_GAP_WHILE_RISING, loop.steps // 48)
+        elif loop.plan.is_established:  # a heap that leaks is slow to read
+            gap = max(gap, loop.steps // _SAMPLES_OF_KNOWN_GROWTH)
         loop.next_sample = loop.steps + 1 + min(gap, max(0, loop.steps - _EARLY_STEPS) // 16)
 
     def allocated(self) -> Bytes:

@@ -9,6 +9,7 @@ import sys
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from gradhound._diagnose import plan
 from gradhound._watcher import torch_api
 from gradhound._watcher.clock import LoopState
 from gradhound._watcher.optimizers import OptimizerState
@@ -32,6 +33,7 @@ class Rut(NamedTuple):
 class Coasting:
     def __init__(self, user: UserCode) -> None:
         self.is_allowed = False
+        self.minds_unusual_steps = True  # while one may still lead to an audit
         self.log: list[tuple[Any, ...]] = []
         """(rut, sequence number), and for a backward its step, `retain_graph`, `create_graph` and `fills`."""
         self._user = user
@@ -52,7 +54,7 @@ class Coasting:
         clock = _sequence_number()
         for rut in self._backwards:
             loop, calls, _ = rut
-            if clock - loop.clock == loop.usual_nodes and loop.steps + 1 < loop.coasts_until:
+            if loop.steps + 1 < loop.coasts_until:
                 for depth, instruction, code in calls:
                     try:
                         frame = _frame_at(depth)
@@ -61,6 +63,10 @@ class Coasting:
                     if frame.f_lasti != instruction or frame.f_code is not code:
                         break
                 else:
+                    if (nodes := clock - loop.clock) != loop.usual_nodes:
+                        if self.minds_unusual_steps and plan.is_unusual_step(nodes, loop.usual_nodes):
+                            return False
+                        loop.usual_nodes = nodes
                     loop.steps += 1
                     loop.clock = clock
                     self.log.append((rut, clock, loop.steps, options[1], options[2], fills))

@@ -52,8 +52,14 @@ class Hooks:
             attempt(training.module_copied, frame, module)
 
         def mode_changed(frame: FrameType, module: nn.Module, *_: Any) -> None:
-            if frame.f_code is not torch_api.MODULE_TRAIN:  # which is a parent module passing the call on
-                attempt(training.mode_changed, frame, module)
+            if frame.f_code is torch_api.MODULE_TRAIN:  # a parent module is passing the call on
+                return
+            try:
+                if coasting.is_allowed and training.coast_through_mode_change(frame, module):
+                    return
+            except Exception as error:
+                events.caught(error)
+            attempt(training.mode_changed, frame, module)
 
         def workers_started(frame: FrameType, key: int, pids: tuple[int, ...]) -> None:
             attempt(training.workers_started, frame, pids)

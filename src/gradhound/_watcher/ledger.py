@@ -89,14 +89,14 @@ class Ledger:
                 account.blocks = [block for block in account.blocks if block.life() is None]
                 self._closed.append(account)
 
-    def mark_used(self, tagged: list[Tagged], saved_bytes: int) -> None:
+    def mark_used(self, saved_blocks: dict[int, list[Block]], saved_bytes: int) -> None:
         self.largest_used = max(self.largest_used, saved_bytes)
-        for node, tag in tagged:
-            if tag.serial in self._living:
-                _, account = self._living.pop(tag.serial)
+        for serial, blocks in saved_blocks.items():
+            if serial in self._living:
+                _, account = self._living.pop(serial)
                 account.used = True
                 self._closed.append(account)
-                for block in graph.saved_blocks(node):
+                for block in blocks:
                     owner, owned = self._owners.get(block.key, (account, block))
                     if not owner.used and owned in owner.blocks:
                         owner.blocks.remove(owned)

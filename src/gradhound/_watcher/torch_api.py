@@ -90,7 +90,7 @@ def is_parameter(tensor: Tensor) -> bool:
 
 
 def base_of(tensor: Tensor) -> Tensor:
-    base = _C.TensorBase._base.__get__(tensor)
+    base = _read_base(tensor)
     return tensor if base is None else base
 
 
@@ -101,6 +101,9 @@ def identity(tensor: Tensor) -> int:
 # Through torch's own descriptors, since a subclass may override any attribute.
 requires_grad: Callable[[Tensor], bool] = _C.TensorBase.requires_grad.__get__
 device_of: Callable[[Tensor], torch.device] = _C.TensorBase.device.__get__
+_is_on_cpu: Callable[[Tensor], bool] = _C.TensorBase.is_cpu.__get__
+_read_base: Callable[[Tensor], Tensor | None] = _C.TensorBase._base.__get__
+_read_node: Callable[[Tensor], Node | None] = _C.TensorBase.grad_fn.__get__
 dtype_of: Callable[[Tensor], torch.dtype] = _C.TensorBase.dtype.__get__
 read_version: Callable[[Tensor], int] = _C.TensorBase._version.__get__
 
@@ -134,17 +137,17 @@ def node_of(tensor: Tensor) -> Node | None:
             return None
         tensor = base
     try:
-        return _C.TensorBase.grad_fn.__get__(tensor)
+        return _read_node(tensor)
     except RuntimeError:
         return None
 
 
 def gradient_of(tensor: Tensor) -> Tensor | None:
     """`.grad`, without the warning that non-leaves give."""
+    if not requires_grad(tensor):
+        return None
     is_plain_leaf = node_of(tensor) is None and (base_of(tensor) is tensor or not version(tensor))
-    if requires_grad(tensor) and (is_plain_leaf or _C.TensorBase.retains_grad.__get__(tensor)):
-        return read_gradient(tensor)
-    return None
+    return read_gradient(tensor) if is_plain_leaf or _C.TensorBase.retains_grad.__get__(tensor) else None
 
 
 read_gradient: Callable[[Tensor], Tensor | None] = _C.TensorBase.grad.__get__
@@ -183,14 +186,14 @@ class Block(NamedTuple):
 def blocks_of(tensor: Tensor, device: str = "") -> list[Block]:
     """The memory behind a tensor. A wrapper subclass reports a storage that it lacks, so look inside."""
     try:
-        device = device or str(device_of(tensor))
+        device = device or ("cpu" if _is_on_cpu(tensor) else str(device_of(tensor)))
         if device == "meta":
             return []
         inner = _inner_tensors(tensor)
         if inner:
             return [block for part in inner for block in blocks_of(part, device)]
         storage = _C.TensorBase.untyped_storage(tensor)
-        if storage.device.type == "meta":  # a fake tensor
+        if is_wrapper(tensor) and storage.device.type == "meta":  # a fake tensor
             return []
         size = storage.nbytes()
         shown = min(size, _C.TensorBase.numel(tensor) * _C.TensorBase.element_size(tensor))
@@ -213,7 +216,9 @@ def _inner_tensors(tensor: Tensor) -> list[Tensor]:
 
 def is_wrapper(tensor: Tensor) -> bool:
     kind = type(tensor)
-    return kind is not Tensor and plain.class_attribute(kind, "__torch_dispatch__") is not _PLAIN_DISPATCH
+    if kind is Tensor or kind is nn.Parameter:
+        return False
+    return plain.class_attribute(kind, "__torch_dispatch__") is not _PLAIN_DISPATCH
 
 
 def is_first_scalar(tensor: Tensor) -> bool:

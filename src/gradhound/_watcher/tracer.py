@@ -21,6 +21,7 @@ from gradhound._watcher.variables import variable
 
 _IMPORTS: Any = importlib._bootstrap
 _IMPORT_CODE = _IMPORTS._find_and_load_unlocked.__code__
+_MODULE_CALL = torch_api.MODULE_CALL
 _ENDS_OF_ITERATION = (StopIteration, StopAsyncIteration, GeneratorExit)
 _LINE_WORK, _TURN_WORK = 3, 20
 
@@ -104,6 +105,7 @@ class Tracer:
         self._clock = self._first_clock = torch_api.sequence_number()
         self._modules: list[int] = []
         self._module_depth = 0
+        self._called_since_line = False  # a module, since the last of the user's lines
         self._callbacks: dict[Site, tuple[tuple[int, int], int]] = {}
         self._import_lock: weakref.ref[Any] | None = None
         self._hook = self._on_call
@@ -134,10 +136,10 @@ class Tracer:
     def _adopt(self, innermost: FrameType) -> None:
         self._import_lock = None
         self._clock = torch_api.sequence_number()
-        self.site, self._module_depth = (), 0
+        self.site, self._module_depth, self._called_since_line = (), 0, False
         for frame in reversed(list(frames_from(innermost))):
             code = frame.f_code
-            if code is torch_api.MODULE_CALL:
+            if code is _MODULE_CALL:
                 self._module_depth += 1
                 frame.f_trace, frame.f_trace_lines = self._on_module_event, False
             elif self._user[code.co_filename]:
@@ -187,7 +189,11 @@ class Tracer:
     def _on_call(self, frame: FrameType, event: str, value: object) -> Any:
         self.work += 1
         code = frame.f_code
-        is_notable = code is torch_api.MODULE_CALL or code is _IMPORT_CODE or self._user[code.co_filename]
+        if code is _MODULE_CALL:
+            self.work_at_last_forward = self.work  # which is all that a library's calls to its parts tell
+            is_notable = not self._called_since_line or self._is_own_call(frame)
+        else:
+            is_notable = code is _IMPORT_CODE or self._user[code.co_filename]
         if self.thread is None:
             self.pause()
         elif is_notable or self.work > self.next_check:
@@ -200,10 +206,9 @@ class Tracer:
             return None
         if code is _IMPORT_CODE:
             self._sit_out_import(frame)
-        elif code is torch_api.MODULE_CALL:
-            module = variable(frame, "self")
+        elif code is _MODULE_CALL:
+            module, self._called_since_line = variable(frame, "self"), True
             self._modules.append(id(module))
-            self.work_at_last_forward = self.work
             if self._is_own_call(frame):
                 self.listener.module_called(module, self.site, frame, not self._module_depth)
             self._module_depth += 1
@@ -254,6 +259,7 @@ class Tracer:
 
     def _leave(self, frame: FrameType) -> None:
         self.work += _LINE_WORK
+        self._called_since_line = False
         self.note_nodes()
         self.listener.left(self.site, frame)
 

@@ -68,6 +68,17 @@ class Training:
         if not self._backwards.count and self._parts.audit.is_affordable:
             self._parts.audit.open(frame, plan.FIRST_AUDIT_WORK)
 
+    def coast_through_mode_change(self, frame: FrameType, module: nn.Module) -> bool:
+        """An agent switches twice a step. This counts the switch if `mode_changed` would do no more than that."""
+        if vars(module).get("training"):
+            return self._backwards.count > 0
+        site = self._parts.user.site_of(frame)
+        count = self._evaluations.get(site, 0) + 1
+        if count <= _AUDITS_AN_EVALUATION or _is_power_of_two(count):
+            return False
+        self._evaluations[site] = count
+        return True
+
     def mode_changed(self, frame: FrameType, module: nn.Module) -> None:
         """After any `train()` or `eval()`. The first evaluations from each line are audited."""
         if vars(module).get("training"):
@@ -76,9 +87,13 @@ class Training:
         site = self._parts.user.site_of(frame)
         if len(self._evaluations) < _MOST_EVALUATION_LINES or site in self._evaluations:
             count = self._evaluations[site] = self._evaluations.get(site, 0) + 1
-            if count <= _AUDITS_AN_EVALUATION or (count & (count - 1) == 0 and self._parts.audit.is_affordable):
+            if count <= _AUDITS_AN_EVALUATION or (_is_power_of_two(count) and self._parts.audit.is_affordable):
                 self._parts.audit.open(frame, plan.LATER_AUDIT_WORK, steps=2)
 
     def workers_started(self, frame: FrameType, pids: tuple[int, ...]) -> None:
         loader = variable(frame, "loader")
         self._parts.workers.started(self._parts.user.site_of(frame), pids, loader, self._parts.clock.ticks)
+
+
+def _is_power_of_two(count: int) -> bool:
+    return count & (count - 1) == 0

@@ -8,7 +8,7 @@ import itertools
 import sys
 import types
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -28,6 +28,8 @@ _DEAD_ENDS = (
 _SEQUENCES = (list, tuple, deque)
 _CONTAINERS = (*_SEQUENCES, dict, set, frozenset)
 _PLAIN_CONTAINERS = Classes(*_CONTAINERS)
+_BASE_OF_COMMONEST = {id(kind): kind for kind in _CONTAINERS} | {id(OrderedDict): dict}
+_NEVER_CONTAINERS = ATOMS.ids | {id(Tensor), id(nn.Parameter)}
 _LONGEST_KEY = 40
 _SHALLOW_ITEMS = 16
 
@@ -63,10 +65,13 @@ def plain_array(value: object) -> Any:
 def _base_container(value: object) -> Any:
     if not issubclass(type(value), _CONTAINERS):
         return None
-    return next(kind for kind in _CONTAINERS if issubclass(type(value), kind))
+    known = _BASE_OF_COMMONEST.get(id(type(value)))
+    return known or next(kind for kind in _CONTAINERS if issubclass(type(value), kind))
 
 
 def length(value: object) -> int | None:
+    if id(type(value)) in _NEVER_CONTAINERS:
+        return None
     kind = _base_container(value)
     if kind is not None:
         return int(kind.__len__(value))
@@ -75,6 +80,8 @@ def length(value: object) -> int | None:
 
 def contents(value: object) -> list[Any] | None:
     """A copy of a container's items, or of a dict's values. One C call makes it, so no thread can interfere."""
+    if id(type(value)) in _NEVER_CONTAINERS:
+        return None
     kind = _base_container(value)
     if kind is not None:
         items: Any = dict.values if kind is dict else kind.__iter__
@@ -122,7 +129,8 @@ def other_edges(value: Any) -> Iterator[Edge]:
         yield from ((Hop("attribute", name), getattr(value, name)) for name in ("tb_frame", "tb_next"))
     elif issubclass(kind, Tensor):
         yield Hop("attribute", "grad"), torch_api.gradient_of(value)
-        yield from ((Hop("attribute", name), table) for name, table in torch_api.hook_tables(value))
+        for name, table in torch_api.hook_tables(value):
+            yield Hop("attribute", name), table
         # A wrapper's attributes are its own memory. Asking for an empty `__dict__` makes one, and slows method calls.
         if any(each is not kind for each in gc.get_referents(value)) and not torch_api.is_wrapper(value):
             yield from _attribute_edges(value)
@@ -137,7 +145,9 @@ def _attribute_edges(value: object) -> Iterator[Edge]:
     for name, attribute in list(dict.items(instance_dict(value))):
         if is_module and name in torch_api.MODULE_TABLES and is_a(attribute, dict):
             yield from ((Hop("attribute", inner), each) for inner, each in list(dict.items(attribute)))
-        elif type(name) is str and not (is_module and length(attribute) == 0):
+        elif is_module and id(type(attribute)) in _BASE_OF_COMMONEST and not attribute:  # a dozen tables of hooks
+            continue
+        elif type(name) is str:
             yield Hop("attribute", name), attribute
 
 
@@ -263,4 +273,4 @@ def named_tensors(value: object, depth: int = 3) -> Iterator[tuple[str, Tensor]]
 
 
 def tensors_in(value: object) -> list[Tensor]:
-    return [tensor for _, tensor in named_tensors(value)]
+    return [value] if torch_api.is_tensor(value) else [tensor for _, tensor in named_tensors(value)]

@@ -7,7 +7,7 @@ import gc
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -26,7 +26,8 @@ key_of = object.__hash__
 
 
 class Reach:
-    def __init__(self, within: set[int] | None = None) -> None:
+    def __init__(self, tensors: set[int], within: set[int] | None = None) -> None:
+        """Both are sets of keys. To look a tensor up there is quicker than to ask each object for its class."""
         modules = list(sys.modules.values()) if within is None else []
         self.seen = {
             key_of(sys.modules),
@@ -34,12 +35,13 @@ class Reach:
             *(key_of(plain.instance_dict(each)) for each in modules),
         }
         self._within = within
-        self._opaque = tensor_classes() | {id(getattr(sys.modules.get("numpy"), "ndarray", None))}
+        self._tensors = tensors
+        self._array = {id(getattr(sys.modules.get("numpy"), "ndarray", None))}
 
     def extend(self, values: list[Any]) -> list[int]:
         """Returns the keys of what was not reached before. An array is looked into only if it is one of `values`."""
         found: list[int] = []
-        pending = self._behind(values)
+        pending = _behind(of_classes(values, self._array))
         pending += filter(gc.is_tracked, values)
         while pending:
             chunk = pending[-_CHUNK:]
@@ -49,22 +51,24 @@ class Reach:
                 del new[key]
             self.seen.update(new)
             found += new
-            chunk = list(new.values())
-            pending += filter(gc.is_tracked, gc.get_referents(*chunk))
-            pending += self._behind(chunk)
+            pending += filter(gc.is_tracked, gc.get_referents(*new.values()))
+            pending += _behind(map(new.get, self._tensors.intersection(new)))
         return found
 
     def _unwanted(self, objects: dict[int, Any]) -> set[int]:
         return self.seen.intersection(objects) | set(objects).difference(self._within or ())
 
-    def _behind(self, values: list[Any]) -> list[Any]:
-        """What tensors and object arrays hold out of the collector's sight."""
-        return [
-            child for each in of_classes(values, self._opaque) for _, child in hops.edges(each) if child is not None
-        ]
+    def best_root(self, variables: Variables, within: list[int], targets: set[int]) -> Root:
+        reach = Reach(self._tensors, set(within))
+        return max(variables, key=lambda each: len(targets.intersection(reach.extend([each[1]]))))[0]
 
     def without_seen(self, values: list[Any]) -> Iterator[Any]:
         return itertools.compress(values, map(operator.not_, map(self.seen.__contains__, map(key_of, values))))
+
+
+def _behind(values: Iterable[Any]) -> list[Any]:
+    """What tensors and object arrays hold out of the collector's sight."""
+    return [child for each in values for _, child in hops.edges(each) if child is not None]
 
 
 def module_variables() -> Iterator[tuple[list[Any], Callable[[], Variables]]]:
@@ -81,20 +85,15 @@ def module_variables() -> Iterator[tuple[list[Any], Callable[[], Variables]]]:
 
 def library_roots_of(target: object, known: list[object]) -> Variables:
     """The libraries' variables that lead to `target` by another way than through the `known` values."""
-    reach, roots = Reach(), []
+    reach, roots = Reach(set(map(key_of, of_classes(gc.get_objects(), tensor_classes())))), []
     reach.extend(known)
     for values, variables in module_variables():
         reach.seen.discard(key_of(target))
         found = reach.extend(values)
         if key_of(target) in found:
-            root = best_root(variables(), found, {key_of(target)})
+            root = reach.best_root(variables(), found, {key_of(target)})
             roots.append((root, root.value([])))
     return roots
-
-
-def best_root(variables: Variables, within: list[int], targets: set[int]) -> Root:
-    reach = Reach(set(within))
-    return max(variables, key=lambda each: len(targets.intersection(reach.extend([each[1]]))))[0]
 
 
 def tensor_classes() -> set[int]:

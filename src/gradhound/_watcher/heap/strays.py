@@ -18,7 +18,7 @@ from gradhound._watcher.graph import GraphReader, Walk
 from gradhound._watcher.heap import hops
 from gradhound._watcher.heap.census import Census
 from gradhound._watcher.heap.hops import Hop
-from gradhound._watcher.heap.reach import Reach, best_root, key_of, module_variables, of_classes, tensor_classes
+from gradhound._watcher.heap.reach import Reach, key_of, module_variables, of_classes, tensor_classes
 from gradhound._watcher.heap.search import Entry, Root
 from gradhound._watcher.sites import Site, UserCode
 
@@ -71,6 +71,7 @@ class WideSearch:
         found = of_classes(objects, wanted) if len(objects) <= MOST_OBJECTS else []
         self._live_generators = [each for each in found if type(each) is types.GeneratorType]
         tensors = [each for each in found if type(each) is not types.GeneratorType]
+        self._tensor_keys = set(map(key_of, tensors))
         self._strays = [each for each in tensors if not census.search.has_seen(each) and self._is_uncounted(each)]
 
     def _is_uncounted(self, tensor: Tensor) -> bool:
@@ -83,7 +84,7 @@ class WideSearch:
         return size + _GRAPH_BYTES * len(graph.nodes_of(self._strays))
 
     def run(self) -> list[Strays]:
-        reach = Reach()
+        reach = Reach(self._tensor_keys)
         search = self._census.search
         reach.extend([entry.value for entry in search.entries if entry.parent is None])
         reach.extend([entry.value for entry in search.arrays])
@@ -95,7 +96,7 @@ class WideSearch:
             found = reach.extend(values)
             held = set(filter(strays.__contains__, found)) if len(self.new_roots) < _MOST_NEW_ROOTS else set()
             if len(held) >= _FEWEST_STRAYS:
-                self.new_roots.append(best_root(variables(), found, held))
+                self.new_roots.append(reach.best_root(variables(), found, held))
         lost = {id(each): each for each in reach.without_seen(self._objects) if type(each) is not Entry}
         return self._group([each for each in strays.values() if id(each) in lost], lost)
 
