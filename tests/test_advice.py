@@ -77,7 +77,7 @@ def test_programs_that_use_our_remedies_are_quiet_and_undisturbed(example, zygot
         pytest.skip("its budget is smaller than cuBLAS's workspace")
     (tmp_path / "train.py").write_text(example.read_text())
     plain, watched = zygote.run(tmp_path, watched=False), zygote.run(tmp_path)
-    assert (watched.status, watched.alarms) == (0, []), watched.stderr + watched.text
+    assert (watched.status, watched.findings) == (0, []), watched.stderr + watched.text
     assert watched.report["status"] == "complete"
     assert watched.stdout.splitlines()[-1] == plain.stdout.splitlines()[-1]  # a plan depends on timings
 

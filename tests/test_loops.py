@@ -380,3 +380,20 @@ def test_wasted_gradients_are_not_blamed_on_a_factory_that_builds_the_trained_mo
         optimizer.zero_grad(); F.mse_loss(student(x), teacher(x)).backward(); optimizer.step()
     """
     pair(source, "wasted-gradients")
+
+
+def test_steps_that_vary_in_size_and_switch_mode_coast_and_are_all_counted(watch):
+    result = watch(f"""{MODEL}
+from gradhound._watcher.watcher import Watcher
+woken, attempt = [0], Watcher._up_to_date
+def counting(*arguments): woken[0] += 1; return attempt(*arguments)
+for step in range(2000):
+    if step == 1000: Watcher._up_to_date = counting
+    model.eval(); model.train()
+    x = torch.randn(4, 32)
+    for _ in range(1 + step * step % 7): x = model(x)
+    optimizer.zero_grad(); x.square().mean().backward(); optimizer.step()
+print(woken[0])
+""")
+    assert (result.report["steps"], result.findings) == (2000, [])
+    assert 0 < int(result.stdout) < 500  # without coasting, three times a step

@@ -7,7 +7,7 @@ import re
 _UNITS = {"B": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("KMGT", start=1)
-    for suffix, base in (("B", 1000), ("IB", 1024))
+    for suffix, base in (("B", 1000), ("IB", 1024), ("I", 1024), ("", 1024))
 }
 
 

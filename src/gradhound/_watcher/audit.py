@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from gradhound._diagnose import plan
-from gradhound._watcher import plain, torch_api
+from gradhound._watcher import bounded_calls, plain, torch_api
 from gradhound._watcher.clock import LoopState
 from gradhound._watcher.detail import Detail
 from gradhound._watcher.graph import GraphReader, Tagged
@@ -179,7 +179,7 @@ class Audit:
     def _tagged(self, tagged: list[Tagged]) -> None:
         if self.is_detailed:
             self.tracer.work += _NODE_WORK * len(tagged)
-            self.ledger.open_accounts(tagged, self.walked_since)
+            self.ledger.open_accounts(tagged, self.walked_since, will_be_replayed=bounded_calls.is_inside())
             self.detail.writes.poll(self.tracer.site, self._reader.batch - 1)
             self.detail.writes.watch(tagged)
 

@@ -56,7 +56,7 @@ class Ledger:
         self._weights: dict[int, set[int]] = {}  # for each batch, the leaves that it reads
         self._time = 0
 
-    def open_accounts(self, tagged: list[Tagged], since: int) -> None:
+    def open_accounts(self, tagged: list[Tagged], since: int, *, will_be_replayed: bool) -> None:
         """`since` is the sequence number after which every backward has been walked."""
         self.collect()
         self._time += 1
@@ -66,9 +66,12 @@ class Ledger:
                 continue
             self._weights.setdefault(tag.batch, set()).update(tag.leaves)
             if blocks := graph.saved_blocks(node):
-                account = Account(tag.site, tag.batch, self.notes.era, self._time, [])
+                account = Account(tag.site, tag.batch, self.notes.era, self._time, [], used=will_be_replayed)
                 for block in blocks:
                     self._assign(block, account)
+                if account.used:
+                    self._closed.append(account)
+                    continue
                 # The callback is a C function, so a Ctrl-C cannot land in it and be lost.
                 life = weakref.ref(tag, self._deaths.append)
                 self._living[tag.serial], self._serials[life] = (life, account), tag.serial

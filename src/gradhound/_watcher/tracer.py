@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from gradhound._capture.records import LoopKind
 from gradhound._diagnose import plan
-from gradhound._watcher import torch_api
+from gradhound._watcher import bounded_calls, torch_api
 from gradhound._watcher.graph import Provenance
 from gradhound._watcher.sites import Site, UserCode, frames_from
 from gradhound._watcher.sweeper import Sweeper
@@ -183,7 +183,7 @@ class Tracer:
             self._clock, self.work_at_last_forward = clock, self.work
 
     def _scope(self, frame: FrameType) -> Scope:
-        in_module = self._module_depth > 0 or frame.f_code.co_name == "forward"
+        in_module = self._module_depth > 0 or frame.f_code.co_name == "forward" or bounded_calls.is_inside()
         return Scope(self, self.site, in_module)
 
     def _on_call(self, frame: FrameType, event: str, value: object) -> Any:
@@ -297,6 +297,8 @@ class Tracer:
                     return
         elif now.nodes != before.nodes:
             kind = "operations"
+        elif now.weights_made != before.weights_made:  # a model is being built
+            return
         if scope.in_module and (kind == "plain" or now.nodes == before.nodes):
             return
         loop.turns += 1

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradhound._diagnose import plan
-from gradhound._watcher import torch_api
+from gradhound._watcher import bounded_calls, torch_api
 from gradhound._watcher.backwards import Backwards
 from gradhound._watcher.optimizers import OptimizerState, OptimizerStep
 from gradhound._watcher.parts import Parts
@@ -30,7 +30,7 @@ class Training:
         self._expect_forward(frame)
 
     def optimizer_steps(self, frame: FrameType, optimizer: Optimizer, done: bool) -> None:
-        if torch_api.in_compiler():
+        if torch_api.in_compiler() or bounded_calls.is_inside():
             return
         parts = self._parts
         state = parts.optimizers.state_of(optimizer)

@@ -14,7 +14,7 @@ import torch
 
 from gradhound._capture.records import Blind, End
 from gradhound._diagnose import plan
-from gradhound._watcher import torch_api
+from gradhound._watcher import bounded_calls, torch_api
 from gradhound._watcher.backwards import Backwards, Call
 from gradhound._watcher.clock import LoopState
 from gradhound._watcher.guard import Guard
@@ -235,7 +235,8 @@ class Watcher:
             self._vigil.lost_count()
 
     def backward_begins(self, frame: FrameType, outputs: Any, options: tuple[Any, ...], fills: bool) -> Call | None:
-        if torch_api.in_backward() or torch_api.in_compiler():  # reentrant checkpointing nests its calls
+        is_nested = torch_api.in_backward() or bounded_calls.is_inside()  # as reentrant checkpointing's calls are
+        if is_nested or torch_api.in_compiler():
             return None
         tracer = self._parts.audit.tracer
         if tracer.running_here:

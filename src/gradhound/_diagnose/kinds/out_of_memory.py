@@ -114,7 +114,7 @@ def _verdict(failure: OutOfMemory, total: int) -> str:
 
 
 def _budget(failure: OutOfMemory, parts: Counter[str]) -> str:
-    """What is left for activations once the gradients and two optimizer states have come too, less a margin."""
+    """What is left for activations and gradients once two optimizer states have come too, less a margin."""
     weights = sum(row.size for row in failure.rows if row.part == "parameters")
-    room = (failure.limit or parts.total()) - max(parts["model"], 4 * weights) - parts["holder"]
-    return json.dumps(format_bytes(0.7 * room).replace(" ", "")) if room > 0 else "..."
+    room = (failure.limit or parts.total()) - max(parts["model"], 3 * weights) - parts["holder"]
+    return json.dumps(format_bytes(0.85 * room).replace(" ", "")) if room > 0 else "..."

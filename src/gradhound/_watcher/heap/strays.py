@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradhound._capture.records import Size
-from gradhound._watcher import graph, plain, torch_api
+from gradhound._watcher import bounded_calls, graph, plain, torch_api
 from gradhound._watcher.graph import GraphReader, Walk
 from gradhound._watcher.heap import hops
 from gradhound._watcher.heap.census import Census
@@ -67,10 +67,9 @@ class WideSearch:
         self._user = user
         self._reader = reader
         self._objects = objects
-        wanted = tensor_classes() | {id(types.GeneratorType)}  # together, since each pass over the heap is dear
-        found = of_classes(objects, wanted) if len(objects) <= MOST_OBJECTS else []
-        self._live_generators = [each for each in found if type(each) is types.GeneratorType]
-        tensors = [each for each in found if type(each) is not types.GeneratorType]
+        kinds = tensor_classes(), {id(types.GeneratorType)}, bounded_calls.classes()
+        found = of_classes(objects, set().union(*kinds)) if len(objects) <= MOST_OBJECTS else []  # each pass is dear
+        tensors, self._live_generators, self._replays = (of_classes(found, kind) for kind in kinds)
         self._tensor_keys = set(map(key_of, tensors))
         self._strays = [each for each in tensors if not census.search.has_seen(each) and self._is_uncounted(each)]
 
@@ -88,6 +87,7 @@ class WideSearch:
         search = self._census.search
         reach.extend([entry.value for entry in search.entries if entry.parent is None])
         reach.extend([entry.value for entry in search.arrays])
+        reach.extend(self._replays)  # which only a graph's nodes lead to
         strays = {key_of(each): each for each in reach.without_seen(self._strays)}
         if not strays:
             return []
