@@ -1,6 +1,7 @@
 """The capture format: released samples still open, and damage gives a partial report or a clear refusal."""
 
 import json
+import os
 import random
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from gradhound._capture.codec import decode, encode
 from gradhound._capture.names import captures_in
 from gradhound._capture.reader import read_all, read_capture
 from gradhound._capture.records import FORMAT, RECORDS, Blind, Process, Record
+from gradhound._capture.runs import of_latest_run
 from gradhound._capture.writer import CaptureWriter
 from gradhound._diagnose.kinds import GUIDES
 from gradhound._diagnose.verdict import verdict_on
@@ -102,3 +104,14 @@ def test_replaced_records_do_not_make_the_file_grow(tmp_path):
         writer.add(Blind("same", f"{index} " + "x" * 1000))
     assert (tmp_path / "a").stat().st_size < 300_000
     assert read_capture(tmp_path / "a").get(Blind, "same").what.startswith("2999 ")
+
+
+def test_folders_are_one_run_if_their_ranks_differ_and_otherwise_the_latest_counts(tmp_path):
+    for moment, (folder, ranks) in enumerate({"old": (0, 1), "node-1": (None, 2, 3), "node-0": (None, 0, 1)}.items()):
+        (tmp_path / folder).mkdir()
+        for rank in ranks:
+            path = tmp_path / folder / f"{rank}.capture"
+            CaptureWriter(str(path)).add(Process("", 1, "/run", rank=rank))
+            os.utime(path, (moment, moment))
+    latest = of_latest_run(captures_in(tmp_path))
+    assert [path.parent.name for path in latest] == ["node-0"] * 3 + ["node-1"] * 3

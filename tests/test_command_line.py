@@ -114,6 +114,13 @@ def test_fail_on_lets_milder_findings_and_the_programs_own_status_through(tmp_pa
     assert (second.status, second.report["steps"]) == (6, 18)
     assert "same already has captures, so this run's go to" in second.stderr
 
+    write_program(tmp_path, LEAKY.format(comment="").replace("  loss\n", "  loss.item()\n"))
+    mended = gradhound(tmp_path, "run", "-o", "same", "train.py", "12", "--html=page.html")
+    assert "--html goes to your program" in mended.stderr and "goes to your program" not in second.stderr
+    report = gradhound(tmp_path, "report", "same")
+    assert (report.findings, report.report["steps"]) == ([], 12)
+    assert "same holds more than one run. This is the latest" in report.stderr
+
 
 @pytest.mark.parametrize(
     ("comment", "alarms"),
@@ -123,6 +130,7 @@ def test_fail_on_lets_milder_findings_and_the_programs_own_status_through(tmp_pa
 def test_a_comment_anywhere_in_the_statement_ignores_a_finding(comment, alarms, watch):
     result = watch(LEAKY.format(comment=comment), 12)
     assert (len(result.alarms), "(1 ignored)" in result.text) == (alarms, not alarms)
+    assert result.report["ignored"] == 1 - alarms
 
 
 def kinds_reported(call, *options):

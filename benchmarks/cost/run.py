@@ -1,6 +1,6 @@
 """What watching costs, beside memray and `detect_anomaly`. docs/measurements.md has the method and the results.
 
-python benchmarks/cost/run.py [steps] [start-up] [pause] [memory] [--seconds 30] [--rounds 3]
+python benchmarks/cost/run.py [steps] [start-up] [pause] [memory] [--seconds 30] [--rounds 5]
 """
 
 import argparse
@@ -127,7 +127,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}")
     parser.add_argument("--seconds", type=float, default=30)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", default=["transformer", "mlp", "agent", "leak", "replay"])
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     parser.add_argument("--core", type=int, default=min(os.sched_getaffinity(0)))

@@ -16,6 +16,12 @@ def say(message: str) -> None:
     show([[("gradhound: ", "bold"), (message, "")]], sys.stderr)
 
 
+def point_out_misplaced(program: list[str], options: tuple[str, ...]) -> None:
+    """Only for `options` that a program is unlikely to have itself."""
+    for option in {word.partition("=")[0] for word in program}.intersection(options):
+        say(f"{option} goes to your program, as it comes after its name. To give it to gradhound, put it before")
+
+
 def add_report_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", metavar="FILE", type=Path, help="also write the findings as JSON")
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write the report as one HTML page")

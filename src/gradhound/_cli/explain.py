@@ -6,7 +6,8 @@ import argparse
 import sys
 from typing import Any
 
-from gradhound._config import known_kind
+from gradhound._config import RULES, known_kind
+from gradhound._errors import GradhoundError
 from gradhound._report.text import show, width_of
 
 
@@ -20,6 +21,8 @@ def explain(options: argparse.Namespace) -> int:
     from gradhound._diagnose.kinds import GUIDES  # `run` must not wait for these
     from gradhound._report import terminal
 
+    if options.kind in RULES:
+        raise GradhoundError(f"{options.kind} is a rule of `gradhound check`. Ask for the kind that its finding shows")
     if options.kind is None:
         show([[(f"{kind:<19}", "bold"), (guide.mistake, "")] for kind, guide in GUIDES.items()], sys.stdout)
     else:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from gradhound._cli.common import point_out_misplaced
 from gradhound._cli.run import step_count
 from gradhound._config import ignored_kinds
 from gradhound._errors import GradhoundError
@@ -34,6 +35,7 @@ def fix(options: argparse.Namespace) -> int:
     program = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not program:
         raise GradhoundError("say what to fix, as in: gradhound fix train.py")
+    point_out_misplaced(program, ("--write",))
     from gradhound._fix import command  # slow to import
 
     has_terminal = all(stream is not None and stream.isatty() for stream in (sys.stdin, sys.stderr))

@@ -10,7 +10,7 @@ from typing import Any
 
 from gradhound._capture.names import captures_in
 from gradhound._capture.settings import Settings
-from gradhound._cli.common import add_report_options, check_outputs, kinds_to_ignore, say
+from gradhound._cli.common import add_report_options, check_outputs, kinds_to_ignore, point_out_misplaced, say
 from gradhound._diagnose.severity import SEVERITIES
 from gradhound._diagnose.units import parse_size
 from gradhound._launch import folders, signals
@@ -76,6 +76,7 @@ def run(options: argparse.Namespace) -> int:
     ignore = kinds_to_ignore(options)
     check_outputs(options)
     command = command_for(program)
+    point_out_misplaced(program, ("--html", "--fail-on", "--memory-limit", "--no-source"))
     folder = _capture_folder(options.folder, program)
     spare = Path(tempfile.gettempdir(), f"gradhound-{os.urandom(8).hex()}")
     limits = (options.deep, options.steps, options.memory_limit)

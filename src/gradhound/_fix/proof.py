@@ -126,7 +126,7 @@ class Prover:
             return Proof(objection="a part of the loss would then be a constant, and train nothing")
         agreement = self._agreement(base, original.history, trial)
         rule = "its writes made harmless" if candidate.leniency == "keep-saved" else "spent graphs as constants"
-        fact = f"for {count(agreement.steps, 'step')} its gradients are the original's, run with {rule}"
+        fact = f"for {_extent(base, agreement)} its gradients are the original's, run with {rule}"
         return Proof((fact,), agreement.objection)
 
     def _against_rivals(self, base: Trial, trial: Trial, candidate: Candidate) -> str:
@@ -149,6 +149,11 @@ def is_stuck(base: Trial, trial: Trial) -> bool:
     return trial.history.count("backward", "grad", "update") <= base.history.count("backward", "grad", "update")
 
 
+def _extent(base: Trial, agreement: Agreement) -> str:
+    """Not "steps", since one turn of the loop may have several of either."""
+    return count(agreement.steps, "optimizer step" if base.history.count("update") else "backward call")
+
+
 def _facts(base: Trial, agreement: Agreement, whole: bool) -> tuple[str, ...]:
     extent = "the whole run" if whole else "the first steps"
     if not agreement.steps:
@@ -158,5 +163,5 @@ def _facts(base: Trial, agreement: Agreement, whole: bool) -> tuple[str, ...]:
         how = f"differ by at most {agreement.largest:.1g}, within the spread of two runs of the original"
     elif agreement.largest:
         how += f" up to rounding (at most {agreement.largest:.1g} of their size)"
-    steps = count(agreement.steps, "optimizer step" if base.history.count("update") else "step")
+    steps = _extent(base, agreement)
     return (f"losses and gradients {how} in {'the whole run of' if whole else 'the first'} {steps}",)

@@ -16,6 +16,7 @@ def as_json(verdict: Verdict) -> str:
         "status": verdict.status,
         "steps": verdict.steps,
         "not_watched": verdict.not_watched,
+        "ignored": verdict.ignored,
         "findings": [asdict(finding) for finding in verdict.findings()],
     }
     return json.dumps(report, indent=2) + "\n"
