@@ -51,16 +51,6 @@ class Hooks:
         def module_copied(frame: FrameType, module: nn.Module, *_: Any) -> None:
             attempt(training.module_copied, frame, module)
 
-        def mode_changed(frame: FrameType, module: nn.Module, *_: Any) -> None:
-            if frame.f_code is torch_api.MODULE_TRAIN:  # a parent module is passing the call on
-                return
-            try:
-                if coasting.is_allowed and training.coast_through_mode_change(frame, module):
-                    return
-            except Exception as error:
-                events.caught(error)
-            attempt(training.mode_changed, frame, module)
-
         def workers_started(frame: FrameType, key: int, pids: tuple[int, ...]) -> None:
             attempt(training.workers_started, frame, pids)
 
@@ -92,7 +82,7 @@ class Hooks:
         self._patch(torch_api.BACKWARD_OWNER, torch_api.BACKWARD_NAME, self._around_backward)
         self._patch(Optimizer, "__init__", _then(optimizer_built))
         self._patch(nn.Module, "__setstate__", _then(module_copied))
-        self._patch(nn.Module, "train", _then(mode_changed))
+        self._patch(nn.Module, "train", self._after_mode_change)
         self._patch(threading, "excepthook", _then(thread_died))
         if hasattr(torch_api.WORKERS_OWNER, torch_api.WORKERS_NAME):
             self._patch(torch_api.WORKERS_OWNER, torch_api.WORKERS_NAME, _then(workers_started))
@@ -151,6 +141,31 @@ class Hooks:
             return result
 
         return run_backward
+
+    def _after_mode_change(self, original: Function) -> Function:
+        """Not by `_then`, which is three times as dear: a module passes the call on to each of its parts."""
+        events, training, coasting = self._events, self._training, self._coasting
+
+        def changed(frame: FrameType, module: nn.Module) -> None:
+            try:
+                if coasting.is_allowed and training.coast_through_mode_change(frame, module):
+                    return
+            except Exception as error:
+                events.caught(error)
+            events.attempt(training.mode_changed, frame, module)
+
+        def train(self: nn.Module, mode: bool = True) -> Any:
+            try:
+                result = original(self, mode)
+            except BaseException as error:
+                _hide_own_frame(error)
+                raise
+            if not _is_in_dynamo() and sys._getframe(1).f_code is not torch_api.MODULE_TRAIN and not _is_compiling():
+                changed(sys._getframe(1), self)
+            return result
+
+        torch_api.never_compile(changed)
+        return train
 
     def _before_exit(self, original: Function) -> Function:
         events = self._events
