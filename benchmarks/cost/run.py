@@ -1,6 +1,6 @@
 """What watching costs, beside memray and `detect_anomaly`. docs/measurements.md has the method and the results.
 
-python benchmarks/cost/run.py [steps] [start-up] [pause] [memory] [--seconds 30] [--rounds 5]
+python benchmarks/cost/run.py [steps] [programs] [start-up] [pause] [memory] [--seconds 30] [--rounds 5]
 """
 
 import argparse
@@ -8,14 +8,17 @@ import compileall
 import importlib.util
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 WORKLOAD = str(Path(__file__).resolve().with_name("workload.py"))
+PROGRAMS = Path(__file__).resolve().with_name("programs")
 TOOLS = ["plain", "gradhound", "memray", "detect_anomaly"]
 TURN_SECONDS = 0.1
 ONE_STEP = """
@@ -88,6 +91,22 @@ def steps(options, folder):
             print(f"| {name} | {step * 1000:.1f} | {' | '.join(cells)} |", flush=True)
 
 
+def programs(options, folder):
+    """Whole scripts cannot take turns, so the two share one core and the system alternates between them."""
+    print("| program | plain, s | added, s | ratio | report |")
+    for script in sorted(PROGRAMS.glob("*.py")):
+        if script.stem in (options.programs or [script.stem]):
+            scale = options.seconds / 15  # each takes about that long at a scale of 1
+            pair = [start(tool, folder, scale, script=script, core=options.core) for tool in ("plain", "gradhound")]
+            with ThreadPoolExecutor() as pool:
+                (result, plain_text), (same, text) = pool.map(subprocess.Popen.communicate, pair)
+            if any(process.returncode for process in pair) or result.split()[-1] != same.split()[-1]:
+                raise SystemExit(f"{script.name} failed, or its result changed:\n{plain_text}\n{text}")
+            plain, watched = (float(re.findall(r"seconds ([\d.]+)", each)[-1]) for each in (plain_text, text))
+            cells = f"{plain:.0f} | {watched - plain:.1f} | {watched / plain:.3f}"
+            print(f"| {script.stem} | {cells} | {re.findall('gradhound: (.*) in ', text)[-1]} |", flush=True)
+
+
 def start_up(options, folder):
     """Loading torch varies by more than we add, so the time in its own files is taken off both sides."""
     Path(script := os.path.join(folder, "one_step.py")).write_text(ONE_STEP)
@@ -123,12 +142,13 @@ def memory(options, folder):
 
 
 def main():
-    parts = {"steps": steps, "start-up": start_up, "pause": pause, "memory": memory}
+    parts = {"steps": steps, "programs": programs, "start-up": start_up, "pause": pause, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}")
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", default=["transformer", "mlp", "agent", "leak", "replay"])
+    parser.add_argument("--programs", nargs="+", help="names in programs/; by default all")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     parser.add_argument("--core", type=int, default=min(os.sched_getaffinity(0)))
     parser.add_argument("--device", default="cpu", help="for `steps`")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
@@ -57,6 +58,8 @@ class Audit:
         self._detail_until = self._count_until = 0
         self._steps_wanted = plan.AUDIT_STEPS
         self._watch_work = 0
+        self._stretch = (0, 0)  # of one audit, between two backward calls
+        self._forward_steps: Counter[int] = Counter()  # in that stretch, by loop
         self._standstill = (0, 0)  # the tracer's work, and steps elsewhere since it last changed
         self._total_work = 0
         self._started = time.monotonic()
@@ -135,9 +138,13 @@ class Audit:
         self._wants_detail, self._detail_until = False, 0
         self.detail.forget_writes()
 
-    def only_count(self) -> None:
+    def forward_step_ended(self, loop: LoopState) -> None:
         """A long loop with no backward has shown its detail. What is left of the budget goes on counting its steps."""
-        if self._wants_detail and not self.endless:
+        stretch = (self.number, self.tracer.backwards)
+        if stretch != self._stretch:
+            self._stretch, self._forward_steps = stretch, Counter()
+        self._forward_steps[loop.index] += 1
+        if self._forward_steps[loop.index] == plan.FORWARD_AUDIT_STEPS and self._wants_detail and not self.endless:
             self._count_until = self._detail_until
             self._end_detail()
 

@@ -86,11 +86,12 @@ class CutFlow:
 
     def begin(self, statement: Statement, site: Site, frame: FrameType) -> Notes:
         notes = self._open[len(site)] = Notes(statement, site)
-        values = {path: hops.evaluate(path, frame)[1] for path in statement.reads}
-        notes.named = frozenset(map(id, values.values()))
-        for path, value in values.items():
-            notes.sources.update(self.sources_of(value), self.sources_of(variable(frame, path.name)))
-        data = [value for value in values.values() if torch_api.is_tensor(value) or hops.length(value)]
+        values = [hops.evaluate(path, frame)[1] for path in statement.reads]
+        notes.named = frozenset(map(id, values))
+        for value in [*values, *(variable(frame, path.name) for path in statement.reads if path.steps)]:
+            if id(value) in self._sources:
+                notes.sources.update(self.sources_of(value))
+        data = [value for value in values if torch_api.is_tensor(value) or hops.length(value)]
         everything = [tensor for value in data for tensor in _tracked(value)]
         if not torch.is_grad_enabled():
             self._cut(notes, self._no_grad_site, self._no_grad_how, everything)
@@ -194,7 +195,8 @@ class CutFlow:
 def _stamp(value: object) -> object:
     """Tells a value from a later one at the same address. A dead weak reference equals only itself."""
     if torch_api.is_tensor(value):
-        return [(id(block.life), block.life) for block in torch_api.blocks_of(value)[:1]]
+        life = torch_api.storage_life(value)
+        return id(life), life
     return hash(value) if type(value) is float else id(type(value))
 
 

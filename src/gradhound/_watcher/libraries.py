@@ -65,7 +65,8 @@ def _release(package: str) -> tuple[str, str]:
     if type(version) is not str:
         from importlib import metadata  # slow, and seldom needed
 
-        names = metadata.packages_distributions().get(name, [])
+        # The second takes a second, as it reads every distribution's list of files.
+        names = [name] if any(metadata.distributions(name=name)) else metadata.packages_distributions().get(name, [])
         version = metadata.version(names[0]) if names else ""
     return name, version
 

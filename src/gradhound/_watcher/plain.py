@@ -21,6 +21,11 @@ class Classes:
     def __contains__(self, kind: type) -> bool:
         return id(kind) in self.ids
 
+    def others(self, values: list[Any]) -> list[Any]:
+        """The values of any other class."""
+        ids = self.ids
+        return [value for value in values if id(type(value)) not in ids]
+
 
 def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
     """`isinstance` without `__class__`, which a proxy may compute."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -140,7 +141,9 @@ class Starvation:
     def next_look(self, optimizer: OptimizerState) -> int:
         """The optimizer's step at which `check` next has something to do."""
         diet, steps = self._diets.get(optimizer.order), optimizer.steps
-        is_busy = steps < _LOOK_EVERY or self._fresh_replacements or (diet is not None and diet.is_watched)
+        if diet is None:  # one of very many, as when each client or trial has its own
+            return sys.maxsize
+        is_busy = steps < _LOOK_EVERY or self._fresh_replacements or diet.is_watched
         return steps if is_busy else steps + -steps % _look_interval(steps)
 
     def _check_replacements(self, diet: Diet) -> None:

@@ -115,6 +115,12 @@ def statements_of(file: str) -> Iterator[Statement]:
     return _source_file(file).all()
 
 
+def statements_with(text: str, file: str) -> list[Statement]:
+    """Reading every statement of a large library takes seconds."""
+    lines = [number for number, line in enumerate(files.source_lines(file), 1) if text in line or not line.isascii()]
+    return list({each.first: each for line in lines if (each := statement_at(file, line))}.values())
+
+
 @functools.lru_cache(maxsize=64)
 def self_feeding_names(file: str) -> frozenset[str]:
     """The variables that some statement computes from themselves, as in `total += loss`."""

@@ -7,15 +7,19 @@ from collections import Counter
 from collections.abc import Iterable
 from types import FrameType
 
+from torch import Tensor
+from torch.nn import Parameter
+
 from gradhound._watcher import plain, torch_api
 from gradhound._watcher.heap import hops
 from gradhound._watcher.heap.search import Route
 from gradhound._watcher.sites import Site
-from gradhound._watcher.statements import Path, Statement, statements_of
+from gradhound._watcher.statements import Path, Statement, statements_with
 from gradhound._watcher.variables import MISSING
 
 _ENOUGH_STORES = 2
 _NUMBERS = plain.Classes(int, float, bool, type(None))  # writing one of these into a slot keeps nothing
+_NEVER_GROWING = plain.Classes(str, bytes, Tensor, Parameter)
 _LONGEST_COMPARED = 200_000
 _LONGEST_NESTED = 2000
 
@@ -62,7 +66,7 @@ class StoreWatch:
             return id(value), len(gc.get_referents(value)) + len(plain.instance_dict(value))
         if self._by_length or size > _LONGEST_COMPARED:
             return id(value), size
-        items = [item for item in hops.contents(value) or () if type(item) not in _NUMBERS]
+        items = _NUMBERS.others(hops.contents(value) or [])
         nested = _inside(items) if size <= _LONGEST_NESTED else 0
         return id(value), sum(map(id, items)) + nested
 
@@ -79,9 +83,13 @@ def _work(items: int) -> int:
 
 def _inside(items: list[object]) -> int:
     """Changes when an item grows, or gets a new tensor as an attribute."""
-    objects = [item for item in items if hops.length(item) is None and not torch_api.is_tensor(item)]
+    items = _NEVER_GROWING.others(items)
+    lengths = list(map(hops.length, items))
+    objects = [
+        item for item, size in zip(items, lengths, strict=True) if size is None and not torch_api.is_tensor(item)
+    ]
     values = [value for each in objects for value in (*plain.instance_dict(each).values(), *gc.get_referents(each))]
-    return sum(hops.length(item) or 0 for item in items) + sum(map(id, filter(torch_api.is_tensor, values)))
+    return sum(filter(None, lengths)) + sum(map(id, filter(torch_api.is_tensor, values)))
 
 
 def last_name(route: Route) -> str:
@@ -102,7 +110,7 @@ def sites_in_source(name: str, files: Iterable[str], *, rebinding: bool = False)
     """The statements that fill something of this name, or that assign it a computed value."""
     found: list[Site] = []
     for file in files:
-        for statement in statements_of(file):
+        for statement in statements_with(name, file):
             paths = statement.fills + (
                 statement.assigns if (rebinding and statement.reads) or statement.feeds_itself else ()
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ _MOST_INNER_TENSORS = 8
 _CUDA_GRAIN = 512  # its allocator hands out multiples of this, so a kept loss costs 512 bytes and not 4
 _PLAIN_DISPATCH = plain.class_attribute(Tensor, "__torch_dispatch__")
 _SLOTS_SHOW_DATA = hasattr(getattr(_C._autograd, "SavedTensor", None), "data")
-_RECORDING_MODES = (_C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY)
+_FAKE_MODE, _PROXY_MODE = _C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY
 
 MODULE_CALL: CodeType = getattr(nn.Module, "_wrapped_call_impl", nn.Module.__call__).__code__
 BACKWARD_OWNER, BACKWARD_NAME = torch.autograd, "_engine_run_backward"
@@ -204,6 +205,14 @@ def blocks_of(tensor: Tensor, device: str = "") -> list[Block]:
         return []
 
 
+def storage_life(tensor: Tensor) -> weakref.ref[Any] | None:
+    """Of the first of `blocks_of(tensor)`, which is dearer."""
+    if type(tensor) is Tensor:
+        with contextlib.suppress(RuntimeError):  # a sparse tensor, or a functorch wrapper
+            return weakref.ref(_C.TensorBase.untyped_storage(tensor))
+    return next((block.life for block in blocks_of(tensor)), None)
+
+
 def _inner_tensors(tensor: Tensor) -> list[Tensor]:
     if is_wrapper(tensor):
         values = [*plain.instance_dict(tensor).values(), *(value for _, value in plain.slots(tensor))]
@@ -316,7 +325,9 @@ def in_compiler() -> bool:
     """torch.compile, export or jit.trace is recording the program. It would record our reads of tensors too."""
     if _C._is_tracing() or torch._guards.TracingContext.try_get() is not None:
         return True
-    return any(_C._get_dispatch_mode(key) is not None for key in _RECORDING_MODES)
+    if not _C._len_torch_dispatch_stack():
+        return False
+    return _C._get_dispatch_mode(_FAKE_MODE) is not None or _C._get_dispatch_mode(_PROXY_MODE) is not None
 
 
 def anything_compiled() -> bool:

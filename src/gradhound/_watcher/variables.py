@@ -17,12 +17,19 @@ from types import CellType, CodeType, FrameType
 MISSING = object()
 
 
-def local_names(code: CodeType) -> tuple[str, ...]:
-    """In the order of the frame's slots."""
-    if not code.co_flags & inspect.CO_OPTIMIZED:
-        return ()
-    cells = tuple(name for name in code.co_cellvars if name not in code.co_varnames)
-    return code.co_varnames + cells + code.co_freevars
+_MOST_LAYOUTS = 2048
+_layouts: dict[int, tuple[CodeType, dict[str, int]]] = {}  # by identity, since hashing code is slow
+
+
+def _slots_of(code: CodeType) -> dict[str, int]:
+    """The index of each variable among the frame's slots."""
+    if (known := _layouts.get(id(code))) is None:
+        if len(_layouts) >= _MOST_LAYOUTS:
+            _layouts.clear()
+        names = dict.fromkeys(code.co_varnames + code.co_cellvars + code.co_freevars)
+        slots = {name: index for index, name in enumerate(names)} if code.co_flags & inspect.CO_OPTIMIZED else {}
+        known = _layouts[id(code)] = code, slots
+    return known[1]
 
 
 @functools.cache
@@ -78,13 +85,11 @@ else:
 
 
 def local_variables(frame: FrameType) -> list[tuple[str, object]]:
-    found = [(name, _read(frame, name, index)) for index, name in enumerate(local_names(frame.f_code))]
+    found = [(name, _read(frame, name, index)) for name, index in _slots_of(frame.f_code).items()]
     return [(name, value) for name, value in found if value is not MISSING]
 
 
 def variable(frame: FrameType, name: str) -> object:
     """A local or global variable, or MISSING."""
-    names = local_names(frame.f_code)
-    if name in names:
-        return _read(frame, name, names.index(name))
-    return dict.get(frame.f_globals, name, MISSING)
+    index = _slots_of(frame.f_code).get(name)
+    return dict.get(frame.f_globals, name, MISSING) if index is None else _read(frame, name, index)

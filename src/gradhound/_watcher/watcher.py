@@ -215,8 +215,8 @@ class Watcher:
             return
         parts.audit.ledger.notes.era += turn.kind == "operations"
         loop.count_run(turn.steps, turn.is_first)
-        if turn.kind == "forward" and loop.run == plan.FORWARD_AUDIT_STEPS:
-            parts.audit.only_count()
+        if turn.kind == "forward":
+            parts.audit.forward_step_ended(loop)
         if loop.unnamed is not None:
             loop.unnamed.add(parts.audit.detail.last_result, turn.is_first)
         if turn.kind != "plain":

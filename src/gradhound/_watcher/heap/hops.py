@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import gc
 import itertools
+import logging
 import sys
 import types
 import weakref
@@ -24,14 +24,16 @@ _PLAIN_KEYS = Classes(int, str, bool, float, type(None))
 _DEAD_ENDS = (
     *(types.ModuleType, types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType, property),
     *(weakref.ref, weakref.ProxyType, weakref.CallableProxyType),
+    logging.Manager,  # which leads from one logger to every library's
 )
+_NO_WRAPPERS = (nn.Module, type, types.FunctionType, *_DEAD_ENDS)
 _SEQUENCES = (list, tuple, deque)
 _CONTAINERS = (*_SEQUENCES, dict, set, frozenset)
 _PLAIN_CONTAINERS = Classes(*_CONTAINERS)
 _BASE_OF_COMMONEST = {id(kind): kind for kind in _CONTAINERS} | {id(OrderedDict): dict}
 _NEVER_CONTAINERS = ATOMS.ids | {id(Tensor), id(nn.Parameter)}
 _LONGEST_KEY = 40
-_SHALLOW_ITEMS = 16
+_SHALLOW_ITEMS, _SHALLOW_DEPTH = 16, 3
 
 
 class Hop(NamedTuple):
@@ -243,7 +245,7 @@ def evaluate(path: Path, frame: types.FrameType) -> tuple[str, object]:
         if step.kind == "attribute":
             hop, inner = f".{step.key}", attribute(value, str(step.key))
         elif step.kind == "item":
-            hop, inner = f"[{ast.unparse(ast.Constant(step.key))}]", item(value, step.key)  # type: ignore[arg-type]
+            hop, inner = f"[{'...' if step.key is ... else repr(step.key)}]", item(value, step.key)
         else:
             hop, inner = f"[{step.key}]", item(value, variable(frame, str(step.key)))
         if inner is MISSING:
@@ -252,25 +254,36 @@ def evaluate(path: Path, frame: types.FrameType) -> tuple[str, object]:
     return text, value
 
 
-def named_tensors(value: object, depth: int = 3) -> Iterator[tuple[str, Tensor]]:
-    """The tensors that a value is or shallowly wraps, each with its path. Of a long container, only the last few."""
+def _shallow_edges(value: object, depth: int) -> tuple[Iterable[Edge], int]:
+    """Those that may lead to a tensor which the value wraps, and the depth left. Of a long container, the last few."""
+    if not depth or id(type(value)) in ATOMS.ids or issubclass(type(value), _NO_WRAPPERS):
+        return (), 0
+    size = length(value)
+    if size is None:
+        return list(_attribute_edges(value))[-_SHALLOW_ITEMS:], min(depth, 2) - 1
+    if size <= _SHALLOW_ITEMS:
+        return item_edges(value, contents(value) or [], range(size)), depth - 1
+    return [(Hop("item", -1), item(value, -1))] if is_a(value, _SEQUENCES) else [], depth - 1
+
+
+def named_tensors(value: object, depth: int = _SHALLOW_DEPTH) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that a value is or shallowly wraps, each with its path."""
     if torch_api.is_tensor(value):
         yield "", value
         return
-    if not depth or type(value) in ATOMS or is_a(value, (nn.Module, type, types.FunctionType, *_DEAD_ENDS)):
-        return
-    size = length(value)
-    found: Iterable[Edge]
-    if size is None:
-        found, depth = list(_attribute_edges(value))[-_SHALLOW_ITEMS:], min(depth, 2)
-    elif size <= _SHALLOW_ITEMS:
-        found = item_edges(value, contents(value) or [], range(size))
-    else:
-        found = [(Hop("item", -1), item(value, -1))] if is_a(value, _SEQUENCES) else []
+    found, depth = _shallow_edges(value, depth)
     for hop, child in found:
-        if child is not MISSING:
-            yield from ((str(hop) + rest, tensor) for rest, tensor in named_tensors(child, depth - 1))
+        yield from ((str(hop) + rest, tensor) for rest, tensor in named_tensors(child, depth))
 
 
-def tensors_in(value: object) -> list[Tensor]:
-    return [value] if torch_api.is_tensor(value) else [tensor for _, tensor in named_tensors(value)]
+def tensors_in(value: Any, depth: int = _SHALLOW_DEPTH) -> list[Tensor]:
+    """As `named_tensors`, without the cost of the names."""
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        return [value]
+    if (kind is list or kind is tuple) and depth and len(value) <= _SHALLOW_ITEMS:
+        children, depth = value[:], depth - 1
+    else:
+        found, depth = _shallow_edges(value, depth)
+        children = [child for _, child in found]
+    return [tensor for child in children if id(type(child)) not in ATOMS.ids for tensor in tensors_in(child, depth)]
