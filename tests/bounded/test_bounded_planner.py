@@ -9,12 +9,14 @@ from gradhound._bounded.planner import CallCost, StepProfile, choose_kept
 from gradhound._bounded.sizes import parse_budget
 
 
-@pytest.mark.parametrize(("budget", "size"), [("6GiB", 6 << 30), ("1.5 kb", 1500), ("12B", 12), (4096, 4096)])
+@pytest.mark.parametrize(
+    ("budget", "size"), [("6GiB", 6 << 30), ("6g", 6 << 30), ("1.5 kb", 1500), ("12B", 12), (4096, 4096)]
+)
 def test_budgets(budget, size):
     assert parse_budget(budget) == size
 
 
-@pytest.mark.parametrize("budget", ["6", "6G", "lots", "0MiB", -1, 0.3, True, None])
+@pytest.mark.parametrize("budget", ["6", "lots", "0MiB", -1, 0.3, True, None])
 def test_bad_budgets(budget):
     with pytest.raises(ValueError, match="budget must be"):
         recompute(mlp(), budget)

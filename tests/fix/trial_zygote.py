@@ -1,6 +1,5 @@
 """A job for support/forking.py: what a trial's `sitecustomize` and the interpreter would have done."""
 
-import dataclasses
 import os
 import sys
 import tempfile
@@ -18,7 +17,7 @@ def run_job(job, run_script):
     sys.stdout.reconfigure(write_through=True)
     os.environ.update(job["environment"])
     watching = settings.Settings.loads(os.environ[settings.VARIABLE])
-    os.environ[settings.VARIABLE] = dataclasses.replace(watching, supervisor=os.getppid()).dumps()
+    os.environ[settings.VARIABLE] = watching._replace(supervisor=os.getppid()).dumps()
     tempfile.tempdir = None
     fence.restrict_writes_to(job["writable"])
     sys.argv, sys.path[0] = job["command"][1:], job["folder"]

@@ -7,7 +7,8 @@ import torch.utils.backend_registration
 def assert_quiet_and_identical(plain, watched, steps):
     assert plain.status == 0, plain.stderr
     assert (watched.status, watched.stdout) == (0, plain.stdout), watched.stderr
-    assert watched.report == {"format": 1, "status": "complete", "steps": steps, "not_watched": [], "findings": []}
+    nothing = {"not_watched": [], "ignored": 0, "findings": []}
+    assert watched.report == {"format": 1, "status": "complete", "steps": steps, **nothing}
 
 
 def only_alarm(result, kind):

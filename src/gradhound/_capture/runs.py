@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from gradhound._capture.evidence import Evidence
 from gradhound._capture.reader import read_all
-from gradhound._capture.records import Process
+from gradhound._capture.records import Loop, Process
 
 
 def of_latest_run(captures: list[Path]) -> list[Path]:
@@ -15,15 +16,22 @@ def of_latest_run(captures: list[Path]) -> list[Path]:
         folders.setdefault(capture.parent, []).append(capture)
     if len(folders) < 2:
         return captures
+    evidence = {folder: read_all(paths)[0] for folder, paths in folders.items()}
+    has_ranks = any(_rank(each) is not None for processes in evidence.values() for each in processes)
     latest: list[Path] = []
     taken: set[int] = set()
-    for paths in sorted(folders.values(), key=_last_written, reverse=True):
-        processes = [process for evidence in read_all(paths)[0] for process in evidence.all(Process)]
-        ranks = {process.rank for process in processes if process.rank is not None} or ({0} if processes else set())
+    for folder in sorted(folders, key=lambda each: _last_written(folders[each]), reverse=True):
+        # A launcher has neither a rank nor a loop.
+        workers = [each for each in evidence[folder] if not has_ranks or _rank(each) is not None or each.all(Loop)]
+        ranks = {_rank(each) or 0 for each in workers}
         if taken.isdisjoint(ranks):
-            latest += paths
+            latest += folders[folder]
         taken |= ranks
     return sorted(latest)
+
+
+def _rank(evidence: Evidence) -> int | None:
+    return next((process.rank for process in evidence.all(Process)), None)
 
 
 def _last_written(paths: list[Path]) -> int:
