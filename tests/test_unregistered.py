@@ -49,11 +49,13 @@ def program(build="self.layers = make()", before="", after=""):
 def test_layers_in_a_plain_container_are_never_trained(name, pair):
     finding = pair(program(FAULTS[name]), "broken-graph", "error")
     assert finding["holder"] == "model.layers" and "nn.ModuleList" in finding["advice"]
+    assert not finding["cause"]["inferred"]
 
 
 def test_bare_parameters_in_a_list(watch):
     [finding] = watch(program("self.layers = [nn.Parameter(torch.ones(8)) for _ in range(2)]")).findings
     assert (finding["kind"], finding["holder"], finding["cause"]["line"]) == ("broken-graph", "model.layers", 7)
+    assert finding["cause"]["inferred"]
 
 
 @pytest.mark.parametrize("name", ON_PURPOSE)

@@ -293,6 +293,7 @@ class StarvedParameters(Record):
     looks_frozen: bool = False
     since_step: int = 0  # 0 if they have never had one
     unregistered: Stack = ()  # they do get gradients, but were put in a plain container here, so no optimizer has them
+    unregistered_inferred: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-# Tracing is paid for in units of about a microsecond. Counting work, not time, makes short runs repeat exactly.
+# Tracing is paid for in units of one to five microseconds. Counting work, not time, makes short runs repeat exactly.
 FIRST_AUDIT_WORK = 600_000  # enough for the first steps of a large model, where most errors come
 LATER_AUDIT_WORK = 120_000
 CHEAP_AUDIT_WORK = 60_000  # below this an audit goes on past its steps

@@ -21,6 +21,7 @@ class Unregistered(NamedTuple):
     holder: str
     weights: frozenset[int]
     site: Site
+    inferred: bool
 
 
 def unregistered(search: Search, weights: set[int], optimizers: Optimizers, user: UserCode) -> Unregistered | None:
@@ -41,7 +42,7 @@ def unregistered(search: Search, weights: set[int], optimizers: Optimizers, user
             # Bare parameters have no birth that we see.
             sites = [_down_to_store(made, name)] if made else sites_in_source(name, user.files(), rebinding=True)
             if len(sites) == 1:
-                return Unregistered(str(route), frozenset(found), sites[0])
+                return Unregistered(str(route), frozenset(found), sites[0], inferred=not made)
     return None
 
 

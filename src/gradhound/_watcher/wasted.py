@@ -136,9 +136,9 @@ class WastedGradients:
         )
         if self._unregistered is None:
             return [wasted]
-        holder, weights, site = self._unregistered
-        stack = stack_of(site)
-        return [wasted, StarvedParameters("plain", len(untrained), len(weights), steps, holder, unregistered=stack)]
+        holder, weights, site, inferred = self._unregistered
+        starved = StarvedParameters("plain", len(untrained), len(weights), steps, holder)
+        return [wasted, replace(starved, unregistered=stack_of(site), unregistered_inferred=inferred)]
 
 
 def _without_shared_end(site: Site, others: list[Site]) -> Site:

@@ -113,6 +113,7 @@ def _unregistered(starved: StarvedParameters) -> Iterator[Diagnosis]:
             "",
             holder=starved.holder,
             evidence=(f"they got gradients, which nothing read in {count(starved.steps, 'step')}",),
+            inferred=starved.unregistered_inferred,
             is_settled=starved.steps >= _SETTLED_STEPS,
             records=(starved,),
         )
