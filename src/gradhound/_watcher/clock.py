@@ -19,7 +19,7 @@ _EARLY_STEPS = 32
 # The longest gaps between samples, in steps. The stride is one more: odd, to meet every phase of a cycle.
 _GAP_WHILE_RISING, _USUAL_GAP, _GAP_WHEN_FAST = 14, 30, 126
 _SAMPLES_OF_KNOWN_GROWTH = 24  # while the run doubles, roughly
-_FAST_STEP_SECONDS = 0.005
+_FAST_STEP_SECONDS, _FAST_STEP_SECONDS_IN_LONG_RUN, _LONG_RUN_STEPS = 0.005, 0.02, 2000
 _RISE_BYTES = 16 * 1024
 _TAG_MALLOC_BYTES = 96
 _SURVEYED_RUNS = 2
@@ -150,7 +150,8 @@ class Clock:
             began = time.thread_time()
             loop.add_sample(self.allocated())
             self._spent += time.thread_time() - began
-        gap = _GAP_WHEN_FAST if elapsed < _FAST_STEP_SECONDS * loop.steps else _USUAL_GAP
+        fast_step = _FAST_STEP_SECONDS if loop.steps < _LONG_RUN_STEPS else _FAST_STEP_SECONDS_IN_LONG_RUN
+        gap = _GAP_WHEN_FAST if elapsed < fast_step * loop.steps else _USUAL_GAP
         if len(loop.levels) > 1 and loop.levels[-1] - loop.levels[-2] > _RISE_BYTES and not loop.plan.is_established:
             gap = min(_GAP_WHILE_RISING, loop.steps // 48)
         elif loop.plan.is_established:  # a heap that leaks is slow to read
