@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TypeVar
 
-from gradhound._capture.records import Record
+from gradhound._capture.records import Process, Record
 
 R = TypeVar("R", bound=Record)
 
@@ -13,6 +13,11 @@ class Evidence:
     def __init__(self) -> None:
         self._records: dict[tuple[type[Record], str], Record] = {}
         self.damage = ""
+
+    @property
+    def rank(self) -> int | None:
+        process = self.get(Process)
+        return process.rank if process else None
 
     def add(self, record: Record) -> None:
         self._records[type(record), record.key] = record

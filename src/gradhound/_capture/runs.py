@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from gradhound._capture.evidence import Evidence
 from gradhound._capture.reader import read_all
-from gradhound._capture.records import Loop, Process
+from gradhound._capture.records import Loop
 
 
 def of_latest_run(captures: list[Path]) -> list[Path]:
@@ -17,21 +16,17 @@ def of_latest_run(captures: list[Path]) -> list[Path]:
     if len(folders) < 2:
         return captures
     evidence = {folder: read_all(paths)[0] for folder, paths in folders.items()}
-    has_ranks = any(_rank(each) is not None for processes in evidence.values() for each in processes)
+    has_ranks = any(each.rank is not None for processes in evidence.values() for each in processes)
     latest: list[Path] = []
     taken: set[int] = set()
     for folder in sorted(folders, key=lambda each: _last_written(folders[each]), reverse=True):
         # A launcher has neither a rank nor a loop.
-        workers = [each for each in evidence[folder] if not has_ranks or _rank(each) is not None or each.all(Loop)]
-        ranks = {_rank(each) or 0 for each in workers}
+        workers = [each for each in evidence[folder] if not has_ranks or each.rank is not None or each.all(Loop)]
+        ranks = {each.rank or 0 for each in workers}
         if taken.isdisjoint(ranks):
             latest += folders[folder]
         taken |= ranks
     return sorted(latest)
-
-
-def _rank(evidence: Evidence) -> int | None:
-    return next((process.rank for process in evidence.all(Process)), None)
 
 
 def _last_written(paths: list[Path]) -> int:

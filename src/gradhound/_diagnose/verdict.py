@@ -114,8 +114,7 @@ def verdict_on(processes: Sequence[Evidence], ignore: Collection[str] = (), unre
 
 
 def _rank(evidence: Evidence) -> int:
-    process = evidence.get(Process)
-    return (process and process.rank) or 0
+    return evidence.rank or 0
 
 
 def _loops(evidence: Evidence) -> tuple[Loop, ...]:

@@ -86,12 +86,8 @@ def closing(outcome: Outcome, runs: int, was_written: bool) -> str:
         return f"nothing to fix: no error or warning in {extent}.{later}"
     left = f"{len(outcome.left)} left as advice" if outcome.left else f"none left in {extent}"
     files = ", ".join(map(os.path.relpath, sorted(last.texts)))
-    action = (
-        ""
-        if not outcome.cures
-        else f" Wrote {files}."
-        if was_written
-        else " `gradhound fix --write` applies the patch."
-    )
+    action = ""
+    if outcome.cures:
+        action = f" Wrote {files}." if was_written else " `gradhound fix --write` applies the patch."
     cured = f"{count(len(outcome.cures), 'finding')} cured" if outcome.cures else "no patch was proved"
     return f"{cured} in {count(runs, 'run')}; {left}.{action}"
