@@ -255,6 +255,7 @@ def test_a_chain_of_a_million_nodes_is_diagnosed_and_freed(where, watch):
         "tracer.Tracer._enter",
         "surveyor.Surveyor.census",
         "vigil.Vigil.tick",
+        "vigil.Vigil.is_training",
     ],
 )
 def test_an_internal_error_gives_one_warning_and_training_goes_on(victim, zygote, tmp_path):

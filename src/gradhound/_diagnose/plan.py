@@ -15,6 +15,13 @@ FORWARD_AUDIT_STEPS = 128
 PLAIN_LOOP_STEPS = 256  # of a loop that never touches a model
 GRAD_ONLY_AUDIT_STEPS = 40  # `autograd.grad` is often called many times within one real step
 
+EARLY_STEPS = 32
+# The longest gaps between samples, in steps. The stride is one more: odd, to meet every phase of a cycle.
+_GAP_WHILE_RISING, _USUAL_GAP, _GAP_WHEN_FAST = 14, 30, 126
+_SAMPLES_OF_KNOWN_GROWTH = 24  # while the run doubles, roughly
+_FAST_STEP_SECONDS, _FAST_STEP_SECONDS_IN_LONG_RUN, _LONG_RUN_STEPS = 0.005, 0.02, 2000
+_RISE_BYTES = 16 * 1024
+
 _ESTABLISHING_CENSUSES = 14  # they span about 70 steps
 _LONG_QUIET_STEPS = 100
 _FIRST_SURPRISE_BYTES = 48 * 1024  # a hundred times the step-to-step noise of a healthy loop
@@ -93,6 +100,17 @@ class CensusPlan:
             growing=growing,
             growing_censuses=self.growing_censuses + 1 if growing else 0,
         )
+
+
+def next_sample(step: int, elapsed: float, rise: int, growth_is_known: bool) -> int:
+    """The step at which memory is next read. `rise` is since the reading before."""
+    fast_step = _FAST_STEP_SECONDS if step < _LONG_RUN_STEPS else _FAST_STEP_SECONDS_IN_LONG_RUN
+    gap = _GAP_WHEN_FAST if elapsed < fast_step * step else _USUAL_GAP
+    if growth_is_known:  # a heap that leaks is slow to read
+        gap = max(gap, step // _SAMPLES_OF_KNOWN_GROWTH)
+    elif rise > _RISE_BYTES:
+        gap = min(_GAP_WHILE_RISING, step // 48)
+    return step + 1 + min(gap, max(0, step - EARLY_STEPS) // 16)
 
 
 def is_unusual_step(nodes: int, usual_nodes: int) -> bool:

@@ -49,7 +49,6 @@ class Call:
 
 class Backwards:
     def __init__(self, parts: Parts) -> None:
-        self.count = 0
         self._parts = parts
         self._extra_walks = 0
         self._audited_loops = self._predicted_audits = 0
@@ -57,30 +56,19 @@ class Backwards:
     def loop_for(self, frame: FrameType, fills: bool) -> tuple[Site, LoopState | None]:
         user = self._parts.user
         site = user.site_of(frame)
-        if not site and not self.count:
+        if not site and not self._parts.clock.backwards:
             user.adopt_program(frame)
             site = user.site_of(frame)
             self._parts.audit.close()
         return site, self._parts.clock.loop_at(site, "backward" if fills else "grad")
-
-    def coasted(self, loop: LoopState, clock: int, step: int, retains: bool, creates: bool, fills: bool) -> None:
-        self._parts.clock.count(loop, 0)
-        self._parts.audit.walked_since = clock
-        self._note(loop.site, step, (None, retains, creates), fills, clock)
-
-    def _note(self, site: Site, step: int, options: tuple[Any, ...], fills: bool, clock: int) -> Backward:
-        self.count += 1
-        self._parts.audit.tracer.backwards += 1
-        facts = Backward(self.count, site, step, bool(options[1]), bool(options[2]), fills, clock)
-        self._parts.clock.backwards.append(facts)
-        return facts
 
     def begin(
         self, frame: FrameType, site: Site, loop: LoopState | None, outputs: Any, options: tuple[Any, ...], fills: bool
     ) -> Call:
         parts, audit = self._parts, self._parts.audit
         step = loop.steps if loop else 0
-        facts = self._note(site, step, options, fills, torch_api.sequence_number())
+        facts = parts.clock.note_backward(site, step, options, fills)
+        audit.tracer.backwards = facts.number
         if loop is not None:
             self._plan_audits(loop, frame, facts.clock)
             loop.coasts_until = _next_due(loop)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from typing import Any
 
 from gradhound._capture.records import HOST, Bytes, Loop, LoopKind, Reading, Sample
 from gradhound._diagnose import plan
+from gradhound._watcher import torch_api
 from gradhound._watcher.graph import Backward, live_tags
 from gradhound._watcher.memory import Allocators
 from gradhound._watcher.sites import Site, stack_of
@@ -15,12 +17,7 @@ from gradhound._watcher.unnamed import UnnamedResults
 MOST_LOOPS = 64
 _MOST_SAMPLES = 128
 _MOST_READINGS = 24
-_EARLY_STEPS = 32
-# The longest gaps between samples, in steps. The stride is one more: odd, to meet every phase of a cycle.
-_GAP_WHILE_RISING, _USUAL_GAP, _GAP_WHEN_FAST = 14, 30, 126
-_SAMPLES_OF_KNOWN_GROWTH = 24  # while the run doubles, roughly
-_FAST_STEP_SECONDS, _FAST_STEP_SECONDS_IN_LONG_RUN, _LONG_RUN_STEPS = 0.005, 0.02, 2000
-_RISE_BYTES = 16 * 1024
+_TICKS_REPLAYED = 12  # enough to show which loops take turns
 _TAG_MALLOC_BYTES = 96
 _SURVEYED_RUNS = 2
 
@@ -52,7 +49,7 @@ class LoopState:
         self.last_unusual_step = 1
         self.audit_at = 0
         self.predicted_step = 0
-        self.changed = True
+        self.written_steps: int | None = None  # when the capture was last brought up to date
         self.unnamed = None if self.calls_backward else UnnamedResults.of(site)
         self.is_surveyed = self.calls_backward
         self._runs = self.run = self._longest_run = 0
@@ -117,9 +114,12 @@ class LoopState:
 class Clock:
     def __init__(self, allocators: Allocators) -> None:
         self.loops: dict[Site, LoopState] = {}
-        self.backwards: deque[Backward] = deque(maxlen=256)
+        self.backwards = 0
+        self.backward_log: deque[tuple[Any, ...]] = deque(maxlen=256)
+        """The fields of each `Backward`, with its flags as the program gave them: a coasting step does no more."""
         self.allocators = allocators
         self.ticks = 0
+        self._backwards_ticked = 0
         self._spent = 0.0
         self._started = time.monotonic()
 
@@ -132,31 +132,45 @@ class Clock:
             loop.kind = kind
         return loop
 
-    def count(self, loop: LoopState, steps: int) -> None:
-        self.ticks += 1
-        loop.steps += steps
-        loop.changed = True
-        loop.ticks.append(self.ticks)
+    def note_backward(self, site: Site, step: int, options: tuple[Any, ...], fills: bool) -> Backward:
+        self.backwards += 1
+        self._backwards_ticked += 1
+        entry = (self.backwards, site, step, options[1], options[2], fills, torch_api.sequence_number())
+        self.backward_log.append(entry)
+        return _backward(*entry)
+
+    def recent_backwards(self) -> list[Backward]:
+        return [_backward(*entry) for entry in list(self.backward_log)]
+
+    def catch_up(self) -> Backward | None:
+        """Ticks for the steps that have coasted. Returns the last of them."""
+        coasted, self._backwards_ticked = self.backwards - self._backwards_ticked, self.backwards
+        if coasted <= 0:
+            return None
+        latest = list(self.backward_log)[-min(coasted, _TICKS_REPLAYED) :]
+        self.ticks += coasted - len(latest)
+        for _, site, *_ in latest:
+            self.ticks += 1
+            if loop := self.loops.get(site):
+                loop.ticks.append(self.ticks)
+        return _backward(*latest[-1])
 
     def turn(self, loop: LoopState, steps: int) -> None:
-        self.count(loop, steps)
+        self.ticks += 1
+        loop.steps += steps
+        loop.ticks.append(self.ticks)
         if loop.steps < loop.next_sample:
             return
         # On a fragmented heap one reading can take 50 ms, so each is timed.
-        is_open_question = loop.steps <= _EARLY_STEPS or (loop.is_rising and not loop.plan.is_established)
+        is_open_question = loop.steps <= plan.EARLY_STEPS or (loop.is_rising and not loop.plan.is_established)
         budget = plan.EARLY_SAMPLING if is_open_question else plan.SAMPLING
         elapsed = time.monotonic() - self._started
         if budget.allows(self._spent, elapsed):
             began = time.thread_time()
             loop.add_sample(self.allocated())
             self._spent += time.thread_time() - began
-        fast_step = _FAST_STEP_SECONDS if loop.steps < _LONG_RUN_STEPS else _FAST_STEP_SECONDS_IN_LONG_RUN
-        gap = _GAP_WHEN_FAST if elapsed < fast_step * loop.steps else _USUAL_GAP
-        if len(loop.levels) > 1 and loop.levels[-1] - loop.levels[-2] > _RISE_BYTES and not loop.plan.is_established:
-            gap = min(_GAP_WHILE_RISING, loop.steps // 48)
-        elif loop.plan.is_established:  # a heap that leaks is slow to read
-            gap = max(gap, loop.steps // _SAMPLES_OF_KNOWN_GROWTH)
-        loop.next_sample = loop.steps + 1 + min(gap, max(0, loop.steps - _EARLY_STEPS) // 16)
+        rise = loop.levels[-1] - loop.levels[-2] if len(loop.levels) > 1 else 0
+        loop.next_sample = plan.next_sample(loop.steps, elapsed, rise, loop.plan.is_established)
 
     def allocated(self) -> Bytes:
         allocated = self.allocators.allocated()
@@ -173,3 +187,7 @@ class Clock:
                 if len(ticks) >= 4 and ticks == sorted(ticks, reverse=True):
                     return True
         return False
+
+
+def _backward(number: int, site: Site, step: int, retains: Any, creates: Any, fills: bool, clock: int) -> Backward:
+    return Backward(number, site, step, bool(retains), bool(creates), fills, clock)

@@ -1,4 +1,4 @@
-"""The whole cost of a step at which nothing is due: recognise the call, count it, and leave the rest for later.
+"""The whole cost of a step at which nothing is due: recognise the call, and count it.
 
 Between two steps the processor's caches lose all of our code, so each call or lookup here costs ten times its usual.
 """
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from gradhound._diagnose import plan
 from gradhound._watcher import torch_api
-from gradhound._watcher.clock import LoopState
-from gradhound._watcher.optimizers import OptimizerState
+from gradhound._watcher.clock import Clock, LoopState
+from gradhound._watcher.optimizers import Optimizers, OptimizerState
 from gradhound._watcher.sites import Site, UserCode, frames_from
 
 _MOST_RUTS = 8
@@ -31,12 +31,12 @@ class Rut(NamedTuple):
 
 
 class Coasting:
-    def __init__(self, user: UserCode) -> None:
+    def __init__(self, user: UserCode, clock: Clock, optimizers: Optimizers) -> None:
         self.is_allowed = False
         self.minds_unusual_steps = True  # while one may still lead to an audit
-        self.log: list[tuple[Any, ...]] = []
-        """(rut, sequence number), and for a backward its step, `retain_graph`, `create_graph` and `fills`."""
         self._user = user
+        self._clock = clock
+        self._optimizers = optimizers
         self._backwards: list[Rut] = []
         self._steps: list[Rut] = []
 
@@ -51,10 +51,9 @@ class Coasting:
             ruts[:] = [*others[1 - _MOST_RUTS :], Rut(owner, calls, site)]
 
     def backward(self, options: tuple[Any, ...], fills: bool) -> bool:
-        clock = _sequence_number()
-        for rut in self._backwards:
-            loop, calls, _ = rut
-            if loop.steps + 1 < loop.coasts_until:
+        number = _sequence_number()
+        for loop, calls, site in self._backwards:
+            if (step := loop.steps + 1) < loop.coasts_until:
                 for depth, instruction, code in calls:
                     try:
                         frame = _frame_at(depth)
@@ -63,19 +62,19 @@ class Coasting:
                     if frame.f_lasti != instruction or frame.f_code is not code:
                         break
                 else:
-                    if (nodes := clock - loop.clock) != loop.usual_nodes:
+                    if (nodes := number - loop.clock) != loop.usual_nodes:
                         if self.minds_unusual_steps and plan.is_unusual_step(nodes, loop.usual_nodes):
                             return False
                         loop.usual_nodes = nodes
-                    loop.steps += 1
-                    loop.clock = clock
-                    self.log.append((rut, clock, loop.steps, options[1], options[2], fills))
+                    loop.steps, loop.clock = step, number
+                    clock = self._clock
+                    clock.backwards += 1
+                    clock.backward_log.append((clock.backwards, site, step, options[1], options[2], fills, number))
                     return True
         return False
 
     def optimizer_step(self, optimizer: object, done: bool) -> bool:
-        for rut in self._steps:
-            state, calls, _ = rut
+        for state, calls, site in self._steps:
             if state.steps < state.next_look and state.life() is optimizer:
                 if not done:
                     return True
@@ -88,7 +87,8 @@ class Coasting:
                         break
                 else:
                     state.steps += 1
-                    self.log.append((rut, _sequence_number()))
+                    self._optimizers.steps += 1
+                    state.step_log.append((site, _sequence_number(), self._clock.backwards))
                     return True
         return False
 

@@ -28,7 +28,7 @@ def describe_cycle(
     through = _through(group.links)
     holder, site, inferred = group.name, group.made, True
     if through == "grad":
-        calls = [call.site for call in clock.backwards if call.creates_graph and call.fills_gradients]
+        calls = [call.site for call in clock.recent_backwards() if call.creates_graph and call.fills_gradients]
         site, inferred = calls[-1] if calls else site, not calls
         holder = f"{group.name or _leaf_made_before(site) or 'tensor'}.grad"
     elif group.links:

@@ -32,7 +32,11 @@ class OptimizerState:
     order: int
     steps: int = 0
     next_look: int = 0
-    recent: deque[OptimizerStep] = field(default_factory=lambda: deque(maxlen=4))
+    step_log: deque[tuple[Site, int, int]] = field(default_factory=lambda: deque(maxlen=4))  # plain tuples are cheaper
+
+    @property
+    def recent(self) -> list[OptimizerStep]:
+        return [OptimizerStep(*each) for each in list(self.step_log)]
 
     def groups(self) -> list[list[Tensor]]:
         groups = plain.instance_dict(self.life()).get("param_groups", ())
@@ -60,17 +64,21 @@ class Optimizers:
     def __init__(self) -> None:
         self.known: dict[int, OptimizerState] = {}
         self._births: dict[int, Birth] = {}
-        self.updates: int | None = None
+        self.steps = 0  # by all of them
         self._prune_at = 1024
         self._order = itertools.count()
 
     def __iter__(self) -> Iterator[OptimizerState]:
         return iter([state for state in self.known.values() if state.life() is not None])
 
+    @property
+    def updates(self) -> int | None:
+        """None if the program has had no optimizer."""
+        return self.steps if self.steps or self.known else None
+
     def state_of(self, optimizer: Optimizer, built: Site = ()) -> OptimizerState:
         state = self.known.get(id(optimizer))
         if state is None or state.life() is not optimizer:
-            self.updates = self.updates or 0
             if len(self.known) >= _MOST_OPTIMIZERS:
                 self.known = {id(each.life()): each for each in list(self)[-_MOST_OPTIMIZERS // 2 :]}
             state = self.known[id(optimizer)] = OptimizerState(weakref.ref(optimizer), built, next(self._order))

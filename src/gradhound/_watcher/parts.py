@@ -33,7 +33,7 @@ class Parts:
         self.starvation = Starvation(self.optimizers)
         self.wasted = WastedGradients(self.user, self.optimizers, self.surveyor)
         self.workers = WorkerWatch(user, emit)
-        self.coasting = Coasting(user)
+        self.coasting = Coasting(user, self.clock, self.optimizers)
         self._state_bytes = 0
         self._unused_peaks: dict[str, int] = {}
 

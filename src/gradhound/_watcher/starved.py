@@ -20,7 +20,7 @@ from gradhound._watcher.sites import Site, common_start, stack_of
 _FIRST_VERDICT_STEPS = 3
 _RELAPSE_VERDICT_STEPS = 12  # longer than the turns that two networks take in one optimizer
 _PATIENCE_STEPS = 64  # with no sign of a fault by then, they are merely unused
-_LOOK_EVERY, _LONGEST_LOOK_GAP = 8, 128
+_LOOK_EVERY, _LONGEST_LOOK_GAP = 8, 512
 _MOST_RELAPSE_AUDITS = 3
 _MOST_REPLACEMENTS = 64
 _MOST_DIETS = 32

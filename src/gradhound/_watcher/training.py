@@ -9,10 +9,7 @@ from torch.optim import Optimizer
 
 from gradhound._diagnose import plan
 from gradhound._watcher import bounded_calls, torch_api
-from gradhound._watcher.backwards import Backwards
-from gradhound._watcher.optimizers import OptimizerState, OptimizerStep
 from gradhound._watcher.parts import Parts
-from gradhound._watcher.sites import Site
 from gradhound._watcher.variables import variable
 
 _AUDITS_AN_EVALUATION = 2
@@ -20,9 +17,8 @@ _MOST_EVALUATION_LINES = 32
 
 
 class Training:
-    def __init__(self, parts: Parts, backwards: Backwards) -> None:
+    def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._backwards = backwards
         self._evaluations: dict[object, int] = {}
 
     def optimizer_built(self, frame: FrameType, optimizer: Optimizer) -> None:
@@ -39,7 +35,8 @@ class Training:
         if done:
             site = parts.user.site_of(frame)
             state.steps += 1
-            self.note_step(state, site, torch_api.sequence_number())
+            parts.optimizers.steps += 1
+            state.step_log.append((site, torch_api.sequence_number(), parts.clock.backwards))
             parts.coasting.learn(state, frame, site)
             state.next_look = parts.starvation.next_look(state)
             if state.steps == 1:
@@ -47,10 +44,6 @@ class Training:
             if not parts.audit.ledger.is_empty:
                 moved = [weight for weight in state.weights() if torch_api.read_gradient(weight) is not None]
                 parts.audit.ledger.weights_changed(set(map(torch_api.identity, moved)))
-
-    def note_step(self, state: OptimizerState, site: Site, clock: int) -> None:
-        self._parts.optimizers.updates = (self._parts.optimizers.updates or 0) + 1
-        state.recent.append(OptimizerStep(site, clock, self._backwards.count))
 
     def module_gets(self, frame: FrameType, module: nn.Module, name: str, value: object) -> None:
         site = self._parts.user.site_of(frame)
@@ -65,16 +58,16 @@ class Training:
 
     def _expect_forward(self, frame: FrameType) -> None:
         """Tracing may have stopped during a long set-up. The first steps are worth starting it again for."""
-        if not self._backwards.count and self._parts.audit.is_affordable:
+        if not self._parts.clock.backwards and self._parts.audit.is_affordable:
             self._parts.audit.open(frame, plan.FIRST_AUDIT_WORK)
 
     def coast_through_mode_change(self, frame: FrameType, module: nn.Module) -> bool:
         """An agent switches twice a step. This counts the switch if `mode_changed` would do no more than that."""
         if vars(module).get("training"):
-            return self._backwards.count > 0
+            return self._parts.clock.backwards > 0
         site = self._parts.user.site_of(frame)
         count = self._evaluations.get(site, 0) + 1
-        if count <= _AUDITS_AN_EVALUATION or _is_power_of_two(count):
+        if _may_be_audited(count):
             return False
         self._evaluations[site] = count
         return True
@@ -87,7 +80,7 @@ class Training:
         site = self._parts.user.site_of(frame)
         if len(self._evaluations) < _MOST_EVALUATION_LINES or site in self._evaluations:
             count = self._evaluations[site] = self._evaluations.get(site, 0) + 1
-            if count <= _AUDITS_AN_EVALUATION or (_is_power_of_two(count) and self._parts.audit.is_affordable):
+            if _may_be_audited(count) and (count <= _AUDITS_AN_EVALUATION or self._parts.audit.is_affordable):
                 self._parts.audit.open(frame, plan.LATER_AUDIT_WORK, steps=2)
 
     def workers_started(self, frame: FrameType, pids: tuple[int, ...]) -> None:
@@ -95,5 +88,6 @@ class Training:
         self._parts.workers.started(self._parts.user.site_of(frame), pids, loader, self._parts.clock.ticks)
 
 
-def _is_power_of_two(count: int) -> bool:
-    return count & (count - 1) == 0
+def _may_be_audited(evaluation: int) -> bool:
+    """The first, second, fourth, eighth and so on."""
+    return evaluation.bit_count() == 1

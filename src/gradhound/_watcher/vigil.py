@@ -30,19 +30,28 @@ class Vigil:
         last_backward = max((loop.ticks[-1] for loop in loops if loop.calls_backward), default=0)
         for loop in loops:
             if loop.ticks[-1] > last_backward:
-                loop.counted, loop.steps_unseen, loop.changed = False, True, True
+                loop.counted, loop.steps_unseen, loop.written_steps = False, True, None
                 loop.plan = loop.plan.restarted(loop.steps + 1)
 
-    def tick(self, frame: FrameType, backwards: int) -> None:
+    def is_training(self) -> bool:
+        """A backward has come since the last time that this was asked."""
+        backwards = self._parts.clock.backwards
+        if backwards == self._backwards:
+            return False
+        self._backwards, self._quiet_since, self._clock = backwards, time.monotonic(), torch_api.sequence_number()
+        return True
+
+    def tick(self, frame: FrameType) -> None:
         """This lands between any two bytecodes, perhaps inside a lock or a print: it only starts the tracer."""
         now, audit = time.monotonic(), self._parts.audit
         if audit.is_abandoned:
             audit.close()
-        if backwards != self._backwards:
-            self._backwards, self._quiet_since = backwards, now
-            self._clock = torch_api.sequence_number()
-            return
-        if audit.is_open or now < self._next_look or now - self._quiet_since < _FIRST_WAIT_SECONDS:
+        if (
+            self.is_training()
+            or audit.is_open
+            or now < self._next_look
+            or now - self._quiet_since < _FIRST_WAIT_SECONDS
+        ):
             return
         if torch_api.in_backward() or torch_api.in_compiler() or any(map(_is_no_place_to_start, frames_from(frame))):
             return

@@ -60,7 +60,7 @@ class Watcher:
         self._backwards = Backwards(self._parts)
         self._coroner = Coroner(self._parts, options.memory_limit)
         self._vigil = Vigil(self._parts)
-        self._training = Training(self._parts, self._backwards)
+        self._training = Training(self._parts)
         self._hooks = Hooks(self, self._training, self._parts.coasting)
         self.heartbeat = Heartbeat(self._tick)
         self._sweeper = self._parts.audit.tracer.sweeper
@@ -104,12 +104,8 @@ class Watcher:
         coasting.is_allowed = False
         if self.heartbeat.is_wanted:
             self.heartbeat.start()
-        log, coasting.log = coasting.log, []
-        for rut, clock, *backward in log:
-            if backward:
-                self._backwards.coasted(rut.owner, clock, *backward)
-            else:
-                self._training.note_step(rut.owner, rut.site, clock)
+        if coasted := self._parts.clock.catch_up():
+            self._parts.audit.walked_since, self._parts.audit.tracer.backwards = coasted.clock, coasted.number
         result = work(*arguments)
         if self._sweeper.due is not None and not self._parts.audit.is_open:
             self._sweeper.sweep()
@@ -142,8 +138,8 @@ class Watcher:
         shortest, longest = _FLUSH_SECONDS
         self._next_flush = now + min(longest, max(shortest, _FLUSH_SHARE * (now - self._started)))
         for loop in parts.clock.loops.values():
-            if loop.changed and (loop.kind != "plain" or loop.readings):
-                loop.changed = False
+            if loop.written_steps != loop.steps and (loop.kind != "plain" or loop.readings):
+                loop.written_steps = loop.steps
                 self.outlet.emit(loop.record(parts.clock.allocators.capacity()))
         starved = parts.starvation.records(lambda weights: parts.surveyor.name_weights(frame, weights))
         for record in [*starved, *parts.wasted.records()]:
@@ -256,7 +252,7 @@ class Watcher:
         self, frame: FrameType, call: Call | None, outputs: Any, options: tuple[Any, ...], error: Exception
     ) -> None:
         """With no `call`, the step had coasted."""
-        call = call or Call.of(self._parts.clock.backwards[-1], None, outputs, options)
+        call = call or Call.of(self._parts.clock.recent_backwards()[-1], None, outputs, options)
         self._coroner.examine_backward(frame, call, error)
 
     def error_ends_thread(self, frame: FrameType, error: BaseException | None) -> None:
@@ -274,9 +270,15 @@ class Watcher:
         return trace(frame, "call", None) if trace else None
 
     def _tick(self, frame: FrameType) -> None:
+        is_idle = self._parts.coasting.is_allowed and self._sweeper.due is None and time.monotonic() < self._next_flush
+        try:
+            if is_idle and self._vigil.is_training():
+                return
+        except Exception as error:
+            self.caught(error)
         if self._guard.lock.acquire(blocking=False):
             try:
-                self.attempt(self._vigil.tick, frame, self._backwards.count)
+                self.attempt(self._vigil.tick, frame)
             finally:
                 self._guard.lock.release()
 

@@ -40,7 +40,7 @@ class Scene:
         self.parts = parts
         self.call = call
         self.run = run
-        self.earlier = [each for each in parts.clock.backwards if each.number < call.facts.number]
+        self.earlier = [each for each in parts.clock.recent_backwards() if each.number < call.facts.number]
         self._frame = frame
         self._births = births(run.reached, call.facts.clock, parts.audit.ledger.notes.backward_sites)
 
