@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+
+from gradhound._capture.records import Size
+from gradhound._diagnose import thresholds
+from gradhound._diagnose.sizes import rough_bytes, runs_of_growth
 
 # Tracing is paid for in units of one to five microseconds. Counting work, not time, makes short runs repeat exactly.
 FIRST_AUDIT_WORK = 600_000  # enough for the first steps of a large model, where most errors come
 LATER_AUDIT_WORK = 120_000
 CHEAP_AUDIT_WORK = 60_000  # below this an audit goes on past its steps
 IDLE_WORK = 100_000  # tracing stops after this much with no forward pass, as in data loading
-STORE_WATCH_WORK = 1_500_000  # a store that comes every hundredth step needs a long look
+BRIEF_WATCH_WORK = 30_000  # for the store into a holder whose growth is too slight to matter yet
+SECONDS_A_UNIT = 1e-6  # as the budgets below reckon it
 AUDIT_STEPS = 4
 FORWARD_AUDIT_STEPS = 128
 PLAIN_LOOP_STEPS = 256  # of a loop that never touches a model
@@ -22,6 +30,8 @@ _SAMPLES_OF_KNOWN_GROWTH = 24  # while the run doubles, roughly
 _FAST_STEP_SECONDS, _FAST_STEP_SECONDS_IN_LONG_RUN, _LONG_RUN_STEPS = 0.005, 0.02, 2000
 _RISE_BYTES = 16 * 1024
 
+_UNUSUAL_FACTOR, _AUDITS_A_SIZE = 1.25, 2
+_WATCHED_RISE_BYTES = 32 * 1024
 _ESTABLISHING_CENSUSES = 14  # they span about 70 steps
 _LONG_QUIET_STEPS = 100
 _FIRST_SURPRISE_BYTES = 48 * 1024  # a hundred times the step-to-step noise of a healthy loop
@@ -44,6 +54,8 @@ SUSPICIOUS_CENSUS = Budget(4.0, 0.02)
 FOLLOW_UP_CENSUS = Budget(0.3, 0.001)
 PROMPTED_AUDIT = Budget(0.3, 0.004)
 ROUTINE_AUDIT = Budget(0.0, 0.0005)
+STORE_WATCH = Budget(1.5, 0.001)  # a store that comes every hundredth step needs a long look
+BRIEF_STORE_WATCH = Budget(0.2, 0.0002)
 SAMPLING = Budget(0.1, 0.002)
 WORKER_SAMPLING = Budget(0.3, 0.002)
 POLLING = Budget(0.1, 0.002)  # the supervisor's reading of captures, to tell of a finding
@@ -115,7 +127,32 @@ def next_sample(step: int, elapsed: float, rise: int, growth_is_known: bool) -> 
 
 def is_unusual_step(nodes: int, usual_nodes: int) -> bool:
     """Far more nodes were made than usual, as by an evaluation with gradients on."""
-    return usual_nodes > 0 and nodes >= 1.25 * usual_nodes + 2
+    return usual_nodes > 0 and nodes >= _UNUSUAL_FACTOR * usual_nodes + 2
+
+
+class AuditedSizes:
+    """The sizes, in nodes and to within a quarter, of one loop's steps that audits have seen whole."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[int] = Counter()
+
+    def add(self, nodes: int) -> None:
+        self._counts[_size_class(nodes)] += 1
+
+    def __contains__(self, nodes: int) -> bool:
+        return self._counts[_size_class(nodes)] >= _AUDITS_A_SIZE
+
+
+def _size_class(nodes: int) -> int:
+    return int(math.log(max(1, nodes), _UNUSUAL_FACTOR))
+
+
+def deserves_long_watch(sizes: Sequence[Size], has_mark: bool) -> bool:
+    """Since it was last emptied, a holder has grown in a way that may become a finding."""
+    run = runs_of_growth(sizes)[0]
+    is_repeated = sum(size.gained for size in run[1:]) >= thresholds.GAINS
+    rise = rough_bytes(run[-1]) - rough_bytes(run[0])
+    return rise >= _WATCHED_RISE_BYTES or (is_repeated and (has_mark or run[-1].nodes > 0))
 
 
 def next_unusual_step(step: int, previous: int) -> int:

@@ -12,7 +12,7 @@ from gradhound._capture.evidence import Evidence
 from gradhound._capture.records import HOST, Holding, Loop, Sample, Size
 from gradhound._diagnose import thresholds
 from gradhound._diagnose.finding import Memory
-from gradhound._diagnose.sizes import rough_bytes, tensor_bytes
+from gradhound._diagnose.sizes import rough_bytes, runs_of_growth, tensor_bytes
 from gradhound._diagnose.units import count, format_bytes, roughly
 
 Interval = tuple[Size, Size]
@@ -75,7 +75,9 @@ def series_of(evidence: Evidence) -> list[Series]:
         loop = evidence.get(Loop, holding.loop)
         if loop is not None and holding.sizes:
             holding = _without_current_graph(holding)
-            found.append(max((Series(holding, loop, run) for run in _runs(holding.sizes)), key=lambda each: each.gains))
+            found.append(
+                max((Series(holding, loop, run) for run in runs_of_growth(holding.sizes)), key=lambda each: each.gains)
+            )
     return found
 
 
@@ -86,16 +88,6 @@ def _without_current_graph(holding: Holding) -> Holding:
     if not any(size.spent_nodes for size in holding.sizes) or rises >= 0.75 * len(gains):
         return holding
     return replace(holding, sizes=tuple(replace(size, saved={}) for size in holding.sizes))
-
-
-def _runs(sizes: tuple[Size, ...]) -> list[tuple[Size, ...]]:
-    runs = [[sizes[0]]]
-    for before, now in itertools.pairwise(sizes):
-        if now.continues and rough_bytes(now) >= 0.9 * rough_bytes(before):
-            runs[-1].append(now)
-        else:
-            runs.append([now])
-    return [tuple(run) for run in reversed(runs)]
 
 
 def _host_slope(loop: Loop, since: int) -> float | None:

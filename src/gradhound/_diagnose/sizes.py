@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
+from collections.abc import Sequence
 
 from gradhound._capture.records import Reading, Size
 from gradhound._diagnose import thresholds
@@ -18,3 +20,14 @@ def bookkeeping_bytes(reading: Reading) -> int:
 
 def rough_bytes(size: Size) -> int:
     return tensor_bytes(size).total() + size.arrays + size.objects + size.nodes * thresholds.NODE_BYTES
+
+
+def runs_of_growth(sizes: Sequence[Size]) -> list[tuple[Size, ...]]:
+    """Newest first. One ends where the holder shrinks, or has none of its old contents."""
+    runs = [[sizes[0]]]
+    for before, now in itertools.pairwise(sizes):
+        if now.continues and rough_bytes(now) >= 0.9 * rough_bytes(before):
+            runs[-1].append(now)
+        else:
+            runs.append([now])
+    return [tuple(run) for run in reversed(runs)]

@@ -29,7 +29,6 @@ _NODE_WORK = 30
 _CHECK_EVERY = 2000
 _MOST_WATCHES = 16
 _MOST_STEPS_ELSEWHERE = 8  # made by other threads while the traced one stands still
-_SECONDS_A_UNIT = 1e-6
 
 
 class Owner(Protocol):
@@ -83,8 +82,10 @@ class Audit:
         return self.fits(plan.PROMPTED_AUDIT)
 
     def fits(self, budget: plan.Budget) -> bool:
-        work = self._total_work + self.tracer.work * self.is_open
-        return self.counts_steps or budget.allows(work * _SECONDS_A_UNIT, time.monotonic() - self._started)
+        return self.counts_steps or self._allows(budget, self._total_work + self.tracer.work * self.is_open)
+
+    def _allows(self, budget: plan.Budget, work: int) -> bool:
+        return budget.allows(work * plan.SECONDS_A_UNIT, time.monotonic() - self._started)
 
     def open(self, frame: FrameType, work: int = 0, steps: int = plan.AUDIT_STEPS) -> None:
         """With no `work` to spend on detail, it only watches holders and counts steps."""
@@ -118,13 +119,21 @@ class Audit:
             self.walked_since = torch_api.sequence_number()
 
     def watch_stores(self, watch: StoreWatch, frame: FrameType) -> None:
-        if watch.satisfied or watch in self.watches or len(self.watches) >= _MOST_WATCHES:
-            return
-        if self._watch_work < plan.STORE_WATCH_WORK:
+        watch.work = 0
+        if watch not in self.watches and len(self.watches) < _MOST_WATCHES and self._is_worth_watching(watch):
             self.open(frame)
             watch.forget_state()
             watch.check((), self._frames(frame))
             self.watches.append(watch)
+
+    def _is_worth_watching(self, watch: StoreWatch) -> bool:
+        """Brief looks have a smaller budget, so that harmless holders leave enough for a leak that comes later."""
+        if watch.satisfied or self.endless:
+            return not watch.satisfied
+        if watch.is_long:
+            return self._allows(plan.STORE_WATCH, self._watch_work)
+        is_within_budget = watch.work < plan.BRIEF_WATCH_WORK and self._allows(plan.BRIEF_STORE_WATCH, self._watch_work)
+        return is_within_budget or self._wants_detail
 
     def close(self, cut_short: bool = False) -> None:
         if self.is_open:
@@ -168,12 +177,12 @@ class Audit:
 
     def check_budget(self, at_backward: bool = False) -> None:
         tracer = self.tracer
-        if self.watches and not self.endless:
-            self._watch_work += max(0, tracer.work - tracer.next_check + _CHECK_EVERY)
+        work = max(0, tracer.work - tracer.next_check + _CHECK_EVERY)
         tracer.next_check = tracer.work + _CHECK_EVERY
-        self.watches = [
-            each for each in self.watches if not each.satisfied and self._watch_work < plan.STORE_WATCH_WORK
-        ]
+        self._watch_work += work if self.watches else 0
+        for watch in self.watches:
+            watch.work += work
+        self.watches = list(filter(self._is_worth_watching, self.watches))
         if self.endless:
             return
         if self._wants_detail and tracer.work > self._detail_until:

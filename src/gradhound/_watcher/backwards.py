@@ -103,7 +103,9 @@ class Backwards:
             if self._audited_loops <= _MOST_AUDITED_LOOPS:
                 audit.open(frame, plan.FIRST_AUDIT_WORK if self._audited_loops == 1 else plan.LATER_AUDIT_WORK)
             return
-        if not plan.is_unusual_step(nodes, loop.usual_nodes):
+        if audit.is_detailed and loop.audit == audit.number:
+            loop.audited_sizes.add(nodes)
+        if not plan.is_unusual_step(nodes, loop.usual_nodes) or nodes in loop.audited_sizes:
             loop.usual_nodes = nodes
         else:
             previous, loop.last_unusual_step = loop.last_unusual_step, loop.steps

@@ -46,6 +46,7 @@ class LoopState:
         self.coasts_until = 0  # before this step nothing is due
         self.clock = 0
         self.usual_nodes = 0
+        self.audited_sizes = plan.AuditedSizes()
         self.last_unusual_step = 1
         self.audit_at = 0
         self.predicted_step = 0

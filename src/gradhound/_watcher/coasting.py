@@ -63,7 +63,8 @@ class Coasting:
                         break
                 else:
                     if (nodes := number - loop.clock) != loop.usual_nodes:
-                        if self.minds_unusual_steps and plan.is_unusual_step(nodes, loop.usual_nodes):
+                        is_unusual = self.minds_unusual_steps and plan.is_unusual_step(nodes, loop.usual_nodes)
+                        if is_unusual and nodes not in loop.audited_sizes:
                             return False
                         loop.usual_nodes = nodes
                     loop.steps, loop.clock = step, number

@@ -31,6 +31,8 @@ class StoreWatch:
         self.route = route
         self.seen: Counter[Site] = Counter()
         self.rebinding: set[Site] = set()
+        self.is_long = False  # the growth matters, so a rare store is waited for
+        self.work = 0  # of the tracer, since the holder last gained
         self._by_length = by_length
         self._state: tuple[int, int] | None = None
 

@@ -17,7 +17,7 @@ from gradhound._watcher.heap.strays import WideSearch
 from gradhound._watcher.sites import Spot, UserCode
 
 _LEAST_RISE = 96 * 1024
-_FURTHER_RISE = 1.25
+_FURTHER_RISE, _FURTHER_RISE_AFTER_NO_NEWS = 1.25, 2.0
 _MOST_GLANCES = 16  # each lists every object: a tenth of a second
 _MOST_SEARCHES = 5  # each follows every reference: about a second
 _MOST_GROUPS = 8
@@ -40,7 +40,7 @@ class StrayHunt:
         self._emit = emit
         self._sizes: dict[str, tuple[Size, ...]] = {}
         self._glances = self._searches = 0
-        self._last_rise: dict[int, float] = {}  # by loop
+        self._next_rise: dict[int, float] = {}  # by loop
         self._amount: int | None = None
 
     def follow_up(self, loop: LoopState, census: Census, collector_enabled: bool) -> bool:
@@ -54,10 +54,10 @@ class StrayHunt:
         )
         if rise < max(_LEAST_RISE, explained / 2) or levels[-1] < max(levels[:-1]) + _LEAST_RISE / 2:
             return False
-        if rise < _FURTHER_RISE * self._last_rise.get(loop.index, 0):
+        if rise < self._next_rise.get(loop.index, 0):
             return True
-        is_first = loop.index not in self._last_rise
-        self._last_rise[loop.index] = rise
+        is_first = loop.index not in self._next_rise
+        self._next_rise[loop.index] = _FURTHER_RISE * rise
         if is_first:  # one rise is warm-up
             return True
         if self._glances >= _MOST_GLANCES or self._searches >= _MOST_SEARCHES or self._is_measured():
@@ -66,8 +66,11 @@ class StrayHunt:
         search = WideSearch(gc.get_objects(), census, self._user, self._reader)
         earlier, self._amount = self._amount, max(self._amount or 0, search.amount)
         # Some strays are always there, on the interpreter's stack or in a data loader's queue.
-        if search.amount >= (rise / 2 if earlier is None else _FURTHER_RISE * earlier + _LEAST_RISE / 2):
+        least = max(rise / 2, thresholds.MARKED_BYTES) if earlier is None else _FURTHER_RISE * earlier + _LEAST_RISE / 2
+        if search.amount >= least:
             self._search(search, loop, collector_enabled)
+        elif earlier is not None and search.amount <= earlier:
+            self._next_rise[loop.index] = _FURTHER_RISE_AFTER_NO_NEWS * rise
         return True
 
     def _search(self, search: WideSearch, loop: LoopState, collector_enabled: bool) -> None:

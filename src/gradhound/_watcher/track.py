@@ -11,6 +11,7 @@ from typing import Any, Literal
 from torch import nn
 
 from gradhound._capture.records import Holding, Library, Mark, Size, Sketch, Use
+from gradhound._diagnose import plan
 from gradhound._watcher import graph, libraries, plain, torch_api
 from gradhound._watcher.clock import LoopState
 from gradhound._watcher.graph import Tag, Tagged, Walk
@@ -80,6 +81,7 @@ class Track:
             self._describe(entry, heads, members, census)
             if heads and self._inspections < _INSPECTIONS:
                 self._inspect_graphs([census.heads[each] for each in heads])
+        self.watch.is_long = plan.deserves_long_watch(self.sizes, has_mark=bool(self._facts.mark))
 
     def _choose_witnesses(self, step: int, heads: list[Entry], members: list[Entry], census: Census) -> None:
         tag = graph.tag_of(census.heads[heads[-1]]) if heads else None
