@@ -397,3 +397,33 @@ print(woken[0])
 """)
     assert (result.report["steps"], result.findings) == (2000, [])
     assert 0 < int(result.stdout) < 500  # without coasting, three times a step
+
+
+def test_a_harmless_gain_leaves_enough_tracing_to_see_a_later_rare_store(watch):
+    """The store is through an alias, so the source alone would not give its line."""
+    result = watch(f"""{MODEL}
+def busy(): return [abs(each) for each in range(100)]
+settings = {{}}
+def remember(into, value):
+    into.append(value)  # cause
+for step in range(2400):
+    loss = train_step(); busy()
+    if step == 2: settings["mask"] = torch.ones(4)
+    if step == 3: settings["scale"] = torch.ones(4)
+    if step > 1500 and step % 20 == 0: remember(kept, model(torch.randn(512, 32)).sum())
+""")
+    [finding] = result.alarms
+    assert (finding["holder"], result.source(finding["cause"])) == ("kept", "into.append(value)  # cause")
+
+
+def test_steps_of_many_sizes_leave_enough_audits_for_a_later_evaluation(pair):
+    source = f"""{MODEL}
+for step in range(700):
+    x = torch.randn(4, 32)
+    for _ in range(1 + step * step % 7): x = model(x)
+    optimizer.zero_grad(); x.square().mean().backward(); optimizer.step()
+    if step >= 400 and step % 50 == 0:
+        with torch.set_grad_enabled(FAULT):
+            score = nn.Sequential(*[model] * 30)(torch.randn(512, 32)).mean().item()  # cause
+"""
+    pair(source, "unused-graph")

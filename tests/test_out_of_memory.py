@@ -124,3 +124,8 @@ raise torch.OutOfMemoryError
 def test_an_evaluation_that_fills_the_device_is_told_to_use_no_grad(steps, options, watch):
     first = watch(EVALUATION.format(steps=steps), **options).findings[0]
     assert "torch.no_grad()" in first["advice"] and "total" in (first["holder"] or first["advice"])
+
+
+def test_a_rehearsal_is_not_told_to_trace_more(watch):
+    runs = [watch("torch.ones(4)", **options) for options in ({}, {"memory_limit": 20 * MIB})]
+    assert [run.verdict.deeper_command for run in runs] == [("gradhound", "run", "--deep", "train.py"), ()]

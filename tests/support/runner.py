@@ -11,7 +11,7 @@ from pathlib import Path
 from gradhound._capture.names import captures_in
 from gradhound._capture.reader import read_all
 from gradhound._capture.records import Exit
-from gradhound._diagnose.verdict import verdict_on
+from gradhound._diagnose.verdict import Verdict, verdict_on
 from gradhound._report import terminal, text
 from gradhound._report.json_report import as_json
 
@@ -41,6 +41,7 @@ class Result:
     folder: Path
     report: dict | None = None
     text: str = ""
+    verdict: Verdict | None = None
 
     @property
     def findings(self):
@@ -100,7 +101,7 @@ class Zygote(Forker):
             processes, refusals = read_all(captures_in(captures))
             for evidence in processes:
                 evidence.add(Exit("", status))
-            verdict = verdict_on(processes, unreadable=refusals)
+            result.verdict = verdict = verdict_on(processes, unreadable=refusals)
             result.report, result.text = json.loads(as_json(verdict)), text.plain(terminal.report(verdict, 110))
         return result
 

@@ -79,6 +79,7 @@ class Process(Record):
     rank: int | None = None
     deep: bool = False
     host_capacity: int | None = None  # bytes
+    has_memory_limit: bool = False
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ GRAD_ONLY_AUDIT_STEPS = 40  # `autograd.grad` is often called many times within 
 EARLY_STEPS = 32
 # The longest gaps between samples, in steps. The stride is one more: odd, to meet every phase of a cycle.
 _GAP_WHILE_RISING, _USUAL_GAP, _GAP_WHEN_FAST = 14, 30, 126
-_SAMPLES_OF_KNOWN_GROWTH = 24  # while the run doubles, roughly
+_SAMPLES_OF_KNOWN_GROWTH = 12  # while the run doubles, roughly
 _FAST_STEP_SECONDS, _FAST_STEP_SECONDS_IN_LONG_RUN, _LONG_RUN_STEPS = 0.005, 0.02, 2000
 _RISE_BYTES = 16 * 1024
 

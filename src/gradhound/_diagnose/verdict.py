@@ -36,6 +36,12 @@ class Verdict:
     processes: tuple[Evidence, ...] = ()  # those that trained, by rank
 
     @property
+    def deeper_command(self) -> tuple[str, ...]:
+        """What would trace more of the program, if anything. A run with a memory limit is traced throughout."""
+        is_limited = any(each.has_memory_limit for evidence in self.processes for each in evidence.all(Process))
+        return () if self.deep or is_limited or not self.command else ("gradhound", "run", "--deep", *self.command)
+
+    @property
     def steps(self) -> int:
         return self.loops[0].steps if self.loops else 0
 

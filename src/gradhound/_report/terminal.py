@@ -90,9 +90,9 @@ def finding(diagnosis: Diagnosis, verdict: Verdict, width: int) -> list[Row]:
 
 
 def _unknown_line(verdict: Verdict) -> str:
-    if verdict.deep or not verdict.command:
+    if not verdict.deeper_command:
         return "I could not tell"
-    return f"I could not tell. This traces every step: {shlex.join(['gradhound', 'run', '--deep', *verdict.command])}"
+    return f"I could not tell. This traces every step: {shlex.join(verdict.deeper_command)}"
 
 
 def _ranks(ranks: tuple[int, ...], everyone: tuple[int, ...]) -> str:

@@ -111,7 +111,9 @@ class Backwards:
             previous, loop.last_unusual_step = loop.last_unusual_step, loop.steps
             if loop.steps - previous == 1:  # twice in a row: every step has changed
                 loop.usual_nodes = nodes
-            if not audit.is_detailed and not loop.predicted_step and coasting.minds_unusual_steps:
+            if loop.predicted_step:  # from the first of them, which may have come after a long warm-up
+                loop.predicted_step = min(loop.predicted_step, plan.next_unusual_step(loop.steps, previous))
+            elif not audit.is_detailed and coasting.minds_unusual_steps:
                 self._predicted_audits += 1
                 coasting.minds_unusual_steps = self._predicted_audits < _MOST_PREDICTED_AUDITS
                 loop.predicted_step = plan.next_unusual_step(loop.steps, previous)

@@ -19,10 +19,12 @@ _MOST_HELD_BACK = 100
 class Outlet:
     """Holds records back until it is opened, since most processes that import torch never train."""
 
-    def __init__(self, sink: Sink, folder: str, command: tuple[str, ...], deep: bool) -> None:
+    def __init__(self, sink: Sink, folder: str, command: tuple[str, ...], deep: bool, has_memory_limit: bool) -> None:
         self.sinks = [sink]
         self.is_open = False
-        self.process = Process("", os.getpid(), folder, command, str(torch.__version__), None, deep, host_capacity())
+        self.process = Process(
+            "", os.getpid(), folder, command, str(torch.__version__), None, deep, host_capacity(), has_memory_limit
+        )
         self._held_back: deque[Record] = deque(maxlen=_MOST_HELD_BACK)
 
     def open(self) -> None:

@@ -21,6 +21,9 @@ class Classes:
     def __contains__(self, kind: type) -> bool:
         return id(kind) in self.ids
 
+    def has_all(self, values: list[Any]) -> bool:
+        return self.ids.issuperset(map(id, map(type, values)))
+
     def others(self, values: list[Any]) -> list[Any]:
         """The values of any other class."""
         ids = self.ids

@@ -49,7 +49,7 @@ class Options:
 
 class Watcher:
     def __init__(self, options: Options, sink: Sink) -> None:
-        self.outlet = Outlet(sink, options.folder, options.command, options.deep)
+        self.outlet = Outlet(sink, options.folder, options.command, options.deep, options.memory_limit is not None)
         self.options = options
         user = UserCode(torch.__file__)
         self._guard = Guard(user, lambda: self._parts.audit.close(), self._fail)  # half-written notes are dropped

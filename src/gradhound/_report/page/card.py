@@ -36,7 +36,6 @@ def card_for(number: int, diagnosis: Diagnosis, verdict: Verdict) -> Card:
     is_estimate = any(each.estimated for each in diagnosis.memory[:1])
     cause = diagnosis.cause and place(diagnosis.cause)
     record = diagnosis.records[0] if diagnosis.records else None
-    can_go_deeper = verdict.command and not verdict.deep
     return Card(
         number,
         diagnosis,
@@ -48,7 +47,7 @@ def card_for(number: int, diagnosis: Diagnosis, verdict: Verdict) -> Card:
         drawing_of(diagnosis),
         tuple(each for each in diagnosis.mentions if place(each.line) != cause or each.role in ("freed", "failed")),
         record.needed if isinstance(record, UnusedGraph | UnusedGradients) else 0,
-        shlex.join(["gradhound", "run", "--deep", *verdict.command]).replace("'…'", "…") if can_go_deeper else "",
+        shlex.join(verdict.deeper_command).replace("'…'", "…"),
     )
 
 

@@ -229,7 +229,14 @@ class Search:
         if items:
             indexes, share = sampling.choose(len(items), entry.share, None if self._whole else self._allowance)
             entry.size += 8 * len(items) * entry.weight
-            self._visit(entry, hops.item_edges(value, items, indexes), share, len(items) / len(indexes))
+            scale = len(items) / len(indexes)
+            read = items if scale == 1 else [items[index] for index in indexes]
+            if (type(value) is list or type(value) is tuple) and ATOMS.has_all(read):  # most of a data set in lists
+                entry.length += scale * (len(read) - read.count(None))
+                for child in dict(zip(map(id, read), read, strict=True)).values():
+                    self._count_atom(entry, child, share)
+                return
+            self._visit(entry, hops.item_edges(value, items, indexes), share, scale)
         self._visit(entry, hops.other_edges(value), entry.share, 1.0)
 
     def _visit(self, entry: Entry, edges: Iterator[hops.Edge], share: Share, scale: float) -> None:
@@ -237,13 +244,17 @@ class Search:
             if child is None:
                 continue
             entry.length += scale
-            if type(child) not in ATOMS:
+            if id(type(child)) not in ATOMS.ids:
                 self._reach(child, entry, hop, share)
-            elif id(child) not in self._seen:
-                # A small integer or a name is shared, also by the part of a container that is left unread.
-                is_shared = sys.getrefcount(child) > _FEW_REFERENCES
-                entry.size += sys.getsizeof(child) * (1 if is_shared else share.weight)
-                self._seen.add(id(child))
+            else:
+                self._count_atom(entry, child, share)
+
+    def _count_atom(self, entry: Entry, atom: object, share: Share) -> None:
+        if id(atom) not in self._seen and atom is not None:
+            # A small integer or a name is shared, also by the part of a container that is left unread.
+            is_shared = sys.getrefcount(atom) > _FEW_REFERENCES
+            entry.size += sys.getsizeof(atom) * (1 if is_shared else share.weight)
+            self._seen.add(id(atom))
 
 
 def _continues_list(parent: Entry, via: Root | Hop, value: object) -> bool:
