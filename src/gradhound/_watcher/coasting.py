@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from gradhound._diagnose import plan
 from gradhound._watcher import torch_api
@@ -22,12 +22,10 @@ _frame_at = sys._getframe
 _sequence_number = torch_api.sequence_number
 
 
-class Rut(NamedTuple):
-    """A stack of the user's calls that keeps leading to the same backward or optimizer step."""
-
-    owner: Any  # a loop's state or an optimizer's
-    calls: tuple[tuple[int, int, CodeType], ...]  # depth, instruction, function
-    site: Site
+Calls = tuple[tuple[int, int, CodeType], ...]
+"""The depth, instruction and function of each of the user's frames."""
+Rut = tuple[Any, Calls, Site]
+"""A loop's or an optimizer's state, and the calls that keep leading to its step. A named tuple is slower to unpack."""
 
 
 class Coasting:
@@ -47,8 +45,8 @@ class Coasting:
         )
         ruts = self._backwards if isinstance(owner, LoopState) else self._steps
         if calls:
-            others = [rut for rut in ruts if rut.owner is not owner or rut.site != site]
-            ruts[:] = [*others[1 - _MOST_RUTS :], Rut(owner, calls, site)]
+            others = [rut for rut in ruts if rut[0] is not owner or rut[2] != site]
+            ruts[:] = [*others[1 - _MOST_RUTS :], (owner, calls, site)]
 
     def backward(self, options: tuple[Any, ...], fills: bool) -> bool:
         number = _sequence_number()
