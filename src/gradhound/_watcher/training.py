@@ -14,6 +14,7 @@ from gradhound._watcher.variables import variable
 
 _AUDITS_AN_EVALUATION = 2
 _MOST_EVALUATION_LINES = 32
+_MOST_MEASURED_OPTIMIZERS = 32  # each client or trial may build its own
 
 
 class Training:
@@ -39,7 +40,7 @@ class Training:
             state.step_log.append((site, torch_api.sequence_number(), parts.clock.backwards))
             parts.coasting.learn(state, frame, site)
             state.next_look = parts.starvation.next_look(state)
-            if state.steps == 1:
+            if state.steps == 1 and state.order < _MOST_MEASURED_OPTIMIZERS:
                 parts.state_bytes()
             if not parts.audit.ledger.is_empty:
                 moved = [weight for weight in state.weights() if torch_api.read_gradient(weight) is not None]
