@@ -236,13 +236,11 @@ def test_a_chain_of_a_million_nodes_is_diagnosed_and_freed(where, watch):
     [
         "watcher.Watcher.backward_begins",
         "watcher.Watcher.backward_ended",
-        "coasting.Coasting.backward",
         "watcher.Watcher.backward_failed",
         "watcher.Watcher.error_ends_thread",
         "watcher.Watcher.program_exits",
         "watcher.Watcher.loop_turned",
         "training.Training.optimizer_built",
-        "coasting.Coasting.optimizer_step",
         "training.Training.optimizer_steps",
         "training.Training.module_gets",
         "training.Training.module_copied",
@@ -259,14 +257,27 @@ def test_a_chain_of_a_million_nodes_is_diagnosed_and_freed(where, watch):
     ],
 )
 def test_an_internal_error_gives_one_warning_and_training_goes_on(victim, zygote, tmp_path):
-    module, owner, method = victim.split(".")
+    module = victim.split(".")[0]
+    sabotage = f'{victim}.__code__ = compile("lambda *arguments: 1 / 0", "<ours>", "eval").co_consts[0]'
+    check_training_goes_on(zygote, tmp_path, module, sabotage, steps=200 if "coast" in victim else 12)
+
+
+@pytest.mark.parametrize("hook", ["run_backward", "before_step", "after_step"])
+def test_an_internal_error_in_a_coasting_hook_does_the_same(hook, zygote, tmp_path):
+    """The hooks are closures, so the fault is put in the first thing that each of them reads."""
+    read = f"lambda self: 1 / 0 if sys._getframe(1).f_code.co_name == {hook!r} else vars(self).get('flag')"
+    sabotage = f"coasting.Coasting.is_allowed = property({read}, lambda self, flag: vars(self).update(flag=flag))"
+    check_training_goes_on(zygote, tmp_path, "coasting", sabotage, steps=12)
+
+
+def check_training_goes_on(zygote, tmp_path, module, sabotage, steps):
     source = f"""import contextlib, copy, random, sys, threading, time; random.seed(0)
 if sys.argv[1] == "break":
     from gradhound._watcher import {module}
-    {module}.{owner}.{method}.__code__ = compile("lambda *arguments: 1 / 0", "<ours>", "eval").co_consts[0]
+    {sabotage}
 {LEAKY}
 model.eval(); model.train(); time.sleep({0.6 if module == "vigil" else 0})
-for _ in range({200 if "coast" in victim else 12}): loss = step(); model.train()
+for _ in range({steps}): loss = step(); model.train()
 twin = copy.deepcopy(model)
 for _ in range(4): twin(torch.ones(2, 16))
 list(torch.utils.data.DataLoader([1], num_workers=1))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from dataclasses import dataclass, field
 from typing import Any
 
 from gradhound._capture.records import HOST, Bytes, Loop, LoopKind, Reading, Sample
 from gradhound._diagnose import plan
+from gradhound._diagnose.plan import AuditedSizes, CensusPlan
 from gradhound._watcher import torch_api
 from gradhound._watcher.graph import Backward, live_tags
 from gradhound._watcher.memory import Allocators
@@ -22,38 +24,44 @@ _TAG_MALLOC_BYTES = 96
 _SURVEYED_RUNS = 2
 
 
+@dataclass(slots=True, eq=False)  # with this many attributes in a dict, a coasting step would be slower
 class LoopState:
-    def __init__(self, index: int, kind: LoopKind, site: Site) -> None:
-        self.index = index
-        self.kind = kind
-        self.site = site
-        self.steps = 0
-        self.traced_steps = 0
-        self.audit = 0  # the last audit in which it turned
-        self.audit_steps = 0
-        self.counted = True
-        self.steps_unseen = False  # since the last census
-        self.adapts_weights = False
-        self.samples_actions = False
-        self.in_eval_mode = False
-        self.plan = plan.CensusPlan()
-        self.ticks: deque[int] = deque(maxlen=3)
-        self.levels: deque[int] = deque(maxlen=3)
-        self.readings: list[Reading] = []
-        self.samples: list[Sample] = []
-        self.stride = 1
-        self.next_sample = 0
-        self.coasts_until = 0  # before this step nothing is due
-        self.clock = 0
-        self.usual_nodes = 0
-        self.audited_sizes = plan.AuditedSizes()
-        self.last_unusual_step = 1
-        self.audit_at = 0
-        self.predicted_step = 0
-        self.written_steps: int | None = None  # when the capture was last brought up to date
-        self.unnamed = None if self.calls_backward else UnnamedResults.of(site)
+    index: int
+    kind: LoopKind
+    site: Site
+    steps: int = 0
+    traced_steps: int = 0
+    audit: int = 0  # the last audit in which it turned
+    audit_steps: int = 0
+    counted: bool = True
+    steps_unseen: bool = False  # since the last census
+    adapts_weights: bool = False
+    samples_actions: bool = False
+    in_eval_mode: bool = False
+    plan: CensusPlan = field(default_factory=CensusPlan)
+    ticks: deque[int] = field(default_factory=lambda: deque(maxlen=3))
+    levels: deque[int] = field(default_factory=lambda: deque(maxlen=3))
+    readings: list[Reading] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    stride: int = 1
+    next_sample: int = 0
+    coasts_until: int = 0  # before this step nothing is due
+    clock: int = 0
+    usual_nodes: int = 0
+    audited_sizes: AuditedSizes = field(default_factory=AuditedSizes)
+    last_unusual_step: int = 1
+    audit_at: int = 0
+    predicted_step: int = 0
+    written_steps: int | None = None  # when the capture was last brought up to date
+    unnamed: UnnamedResults | None = field(init=False)
+    is_surveyed: bool = field(init=False)
+    run: int = 0
+    _runs: int = 0
+    _longest_run: int = 0
+
+    def __post_init__(self) -> None:
+        self.unnamed = None if self.calls_backward else UnnamedResults.of(self.site)
         self.is_surveyed = self.calls_backward
-        self._runs = self.run = self._longest_run = 0
 
     @property
     def key(self) -> str:
@@ -79,7 +87,7 @@ class LoopState:
         self.traced_steps += steps
         if not self.is_surveyed and (self._runs <= _SURVEYED_RUNS or self.run > 2 * self._longest_run):
             self.is_surveyed = True
-            self.plan = plan.CensusPlan(due=self.steps + max(steps, 3 - self.run), origin=self.steps + 1)
+            self.plan = CensusPlan(due=self.steps + max(steps, 3 - self.run), origin=self.steps + 1)
 
     def add_sample(self, allocated: Bytes) -> None:
         """Older detail is thinned, but the newest sample is always there."""

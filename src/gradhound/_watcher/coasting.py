@@ -1,22 +1,26 @@
-"""The whole cost of a step at which nothing is due: recognise the call, and count it.
+"""The three hooks that run at every step. Where nothing is due, they only recognise the call and count it.
 
 Between two steps the processor's caches lose all of our code, so each call or lookup here costs ten times its usual.
+Hence the hooks share no helper.
 """
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Protocol
+
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from gradhound._diagnose import plan
 from gradhound._watcher import torch_api
 from gradhound._watcher.clock import Clock, LoopState
+from gradhound._watcher.guard import hide_own_frame
 from gradhound._watcher.optimizers import Optimizers, OptimizerState
 from gradhound._watcher.sites import Site, UserCode, frames_from
 
 _MOST_RUTS = 8
-_CALLER = 2  # frames between a method here and the caller of the hook
 
 _frame_at = sys._getframe
 _sequence_number = torch_api.sequence_number
@@ -26,6 +30,16 @@ Calls = tuple[tuple[int, int, CodeType], ...]
 """The depth, instruction and function of each of the user's frames."""
 Rut = tuple[Any, Calls, Site]
 """A loop's or an optimizer's state, and the calls that keep leading to its step. A named tuple is slower to unpack."""
+Function = Callable[..., Any]
+
+
+class StepEvents(Protocol):
+    caught: Callable[[BaseException], None]
+
+    def attempt(self, work: Function, *arguments: Any) -> Any: ...
+    def backward_begins(self, frame: FrameType, outputs: Any, options: tuple[Any, ...], fills: bool) -> Any: ...
+    def backward_ended(self, frame: FrameType, call: Any, result: Any) -> None: ...
+    def backward_failed(self, frame: FrameType, call: Any, outputs: Any, options: Any, error: Exception) -> None: ...
 
 
 class Coasting:
@@ -39,7 +53,7 @@ class Coasting:
         self._steps: list[Rut] = []
 
     def learn(self, owner: LoopState | OptimizerState, frame: FrameType, site: Site) -> None:
-        frames = enumerate(frames_from(frame), _CALLER)
+        frames = enumerate(frames_from(frame), 1)
         calls = tuple(
             (depth, each.f_lasti, each.f_code) for depth, each in frames if self._user[each.f_code.co_filename]
         )
@@ -48,49 +62,91 @@ class Coasting:
             others = [rut for rut in ruts if rut[0] is not owner or rut[2] != site]
             ruts[:] = [*others[1 - _MOST_RUTS :], (owner, calls, site)]
 
-    def backward(self, options: tuple[Any, ...], fills: bool) -> bool:
-        number = _sequence_number()
-        for loop, calls, site in self._backwards:
-            if (step := loop.steps + 1) < loop.coasts_until:
-                for depth, instruction, code in calls:
-                    try:
-                        frame = _frame_at(depth)
-                    except ValueError:
-                        break
-                    if frame.f_lasti != instruction or frame.f_code is not code:
-                        break
-                else:
-                    if (nodes := number - loop.clock) != loop.usual_nodes:
-                        is_unusual = self.minds_unusual_steps and plan.is_unusual_step(nodes, loop.usual_nodes)
-                        if is_unusual and nodes not in loop.audited_sizes:
-                            return False
-                        loop.usual_nodes = nodes
-                    loop.steps, loop.clock = step, number
-                    clock = self._clock
-                    clock.backwards += 1
-                    clock.backward_log.append((clock.backwards, site, step, options[1], options[2], fills, number))
-                    return True
-        return False
+    def around_backward(self, original: Function, events: StepEvents) -> Function:
+        def run_backward(outputs: Any, *options: Any, **keywords: Any) -> Any:
+            fills, coasts = keywords.get("accumulate_grad", True), False
+            try:
+                for loop, calls, site in self._backwards if self.is_allowed else ():
+                    for depth, instruction, code in calls:
+                        try:
+                            if (frame := _frame_at(depth)).f_lasti != instruction or frame.f_code is not code:
+                                break
+                        except ValueError:  # the stack is not so deep
+                            break
+                    else:
+                        step, number = loop.steps + 1, _sequence_number()
+                        nodes = number - loop.clock
+                        coasts = step < loop.coasts_until and (nodes == loop.usual_nodes or self._accepts(loop, nodes))
+                        if coasts:
+                            loop.steps, loop.clock, clock = step, number, self._clock
+                            clock.backwards = count = clock.backwards + 1
+                            clock.backward_log.append((count, site, step, options[1], options[2], fills, number))
+                            break
+            except Exception as error:
+                events.caught(error)
+            call = None if coasts else events.attempt(events.backward_begins, _frame_at(1), outputs, options, fills)
+            try:
+                result = original(outputs, *options, **keywords)
+            except BaseException as error:
+                hide_own_frame(error)
+                if (call or coasts) and isinstance(error, Exception):
+                    events.attempt(events.backward_failed, _frame_at(1), call, outputs, options, error)
+                del call
+                raise
+            if call is not None:
+                events.attempt(events.backward_ended, _frame_at(1), call, result)
+            return result
 
-    def optimizer_step(self, optimizer: object, done: bool) -> bool:
-        for state, calls, site in self._steps:
-            if state.steps < state.next_look and state.life() is optimizer:
-                if not done:
-                    return True
-                for depth, instruction, code in calls:  # as above: a shared function would cost a call
-                    try:
-                        frame = _frame_at(depth)
-                    except ValueError:
-                        break
-                    if frame.f_lasti != instruction or frame.f_code is not code:
-                        break
-                else:
-                    state.steps += 1
-                    self._optimizers.steps += 1
-                    state.step_log.append((site, _sequence_number(), self._clock.backwards))
-                    return True
-        return False
+        return run_backward
+
+    def _accepts(self, loop: LoopState, nodes: int) -> bool:
+        """Takes a step's new size as the usual one, unless it calls for an audit."""
+        is_unusual = self.minds_unusual_steps and plan.is_unusual_step(nodes, loop.usual_nodes)
+        if is_unusual and nodes not in loop.audited_sizes:
+            return False
+        loop.usual_nodes = nodes
+        return True
+
+    def around_optimizer_step(self, look: Function, events: StepEvents) -> tuple[Function, Function]:
+        """`look` is given the steps that cannot coast."""
+
+        def before_step(optimizer: object, args: Any, kwargs: Any) -> None:
+            if is_dynamo_compiling():  # cheaper than `is_compiling`, which can wait
+                return
+            try:
+                for state, _, _ in self._steps if self.is_allowed else ():
+                    if state.steps < state.next_look and state.life() is optimizer:
+                        return
+            except Exception as error:
+                events.caught(error)
+            if not is_compiling():
+                events.attempt(look, _frame_at(1), optimizer, False)
+
+        def after_step(optimizer: object, args: Any, kwargs: Any) -> None:
+            if is_dynamo_compiling():
+                return
+            try:
+                for state, calls, site in self._steps if self.is_allowed else ():
+                    if state.steps < state.next_look and state.life() is optimizer:
+                        for depth, instruction, code in calls:
+                            try:
+                                if (frame := _frame_at(depth)).f_lasti != instruction or frame.f_code is not code:
+                                    break
+                            except ValueError:
+                                break
+                        else:
+                            state.steps += 1
+                            self._optimizers.steps += 1
+                            state.step_log.append((site, _sequence_number(), self._clock.backwards))
+                            return
+            except Exception as error:
+                events.caught(error)
+            if not is_compiling():
+                events.attempt(look, _frame_at(1), optimizer, True)
+
+        for hook in (before_step, after_step):
+            torch_api.never_compile(hook)
+        return before_step, after_step
 
 
-for _callback in (Coasting.backward, Coasting.optimizer_step):
-    torch_api.never_compile(_callback)
+torch_api.never_compile(Coasting._accepts)

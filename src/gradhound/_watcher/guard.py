@@ -68,10 +68,19 @@ class Guard:
             with contextlib.suppress(Exception):
                 self._interrupted()
             raise error
+        if self.stopped:  # torch's hooks may stay in place, and one warning is enough
+            return
         place = traceback.extract_tb(error.__traceback__)[-1]
         detail = f"{type(error).__name__}: {error} ({os.path.basename(place.filename)}:{place.lineno})"[:300]
         is_disk = isinstance(error, OSError) and error.strerror
         self._failed(f"cannot write the capture: {error.strerror}" if is_disk else detail)  # type: ignore[attr-defined]
 
 
-torch_api.never_compile(Guard.run)
+def hide_own_frame(error: BaseException) -> None:
+    """For a wrapper through which the program's own error passes."""
+    if error.__traceback__ is not None:
+        error.__traceback__ = error.__traceback__.tb_next
+
+
+for _callback in (Guard.run, hide_own_frame):
+    torch_api.never_compile(_callback)

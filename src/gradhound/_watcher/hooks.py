@@ -9,26 +9,19 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
-import torch
 from torch import nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import module as module_hooks
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradhound._watcher import torch_api
-from gradhound._watcher.coasting import Coasting
+from gradhound._watcher.coasting import Coasting, Function, StepEvents
+from gradhound._watcher.guard import hide_own_frame
 from gradhound._watcher.training import Training
 
-Function = Callable[..., Any]
 
-
-class Events(Protocol):
-    caught: Callable[[BaseException], None]
-
-    def attempt(self, work: Function, *arguments: Any) -> Any: ...
-    def backward_begins(self, frame: FrameType, outputs: Any, options: tuple[Any, ...], fills: bool) -> Any: ...
-    def backward_ended(self, frame: FrameType, call: Any, result: Any) -> None: ...
-    def backward_failed(self, frame: FrameType, call: Any, outputs: Any, options: Any, error: Exception) -> None: ...
+class Events(StepEvents, Protocol):
     def error_ends_thread(self, frame: FrameType, error: BaseException | None) -> None: ...
     def program_exits(self, frame: FrameType, error: BaseException | None) -> None: ...
 
@@ -57,29 +50,14 @@ class Hooks:
         def thread_died(frame: FrameType, *details: Any) -> None:
             attempt(events.error_ends_thread, frame, getattr(next(iter(details), None), "exc_value", None))
 
-        def step_hook(done: bool) -> Function:
-            def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-                if _is_in_dynamo():  # cheaper than `_is_compiling`, which can wait
-                    return
-                try:
-                    if coasting.is_allowed and coasting.optimizer_step(optimizer, done):
-                        return
-                except Exception as error:
-                    events.caught(error)
-                if not _is_compiling():
-                    attempt(training.optimizer_steps, sys._getframe(1), optimizer, done)
-
-            return hook
-
-        before_step, after_step = step_hook(done=False), step_hook(done=True)
-
         def registered(module: nn.Module, name: str, value: object) -> None:
-            if not _is_compiling():
+            if not is_compiling():
                 attempt(training.module_gets, sys._getframe(1), module, name, value)
 
-        for callback in (before_step, after_step, registered):
-            torch_api.never_compile(callback)
-        self._patch(torch_api.BACKWARD_OWNER, torch_api.BACKWARD_NAME, self._around_backward)
+        torch_api.never_compile(registered)
+        before_step, after_step = coasting.around_optimizer_step(training.optimizer_steps, events)
+        around_backward = functools.partial(coasting.around_backward, events=events)
+        self._patch(torch_api.BACKWARD_OWNER, torch_api.BACKWARD_NAME, around_backward)
         self._patch(Optimizer, "__init__", _then(optimizer_built))
         self._patch(nn.Module, "__setstate__", _then(module_copied))
         self._patch(nn.Module, "train", self._after_mode_change)
@@ -116,32 +94,6 @@ class Hooks:
 
         self._undo.append(undo)
 
-    def _around_backward(self, original: Function) -> Function:
-        events = self._events
-        attempt, coasting = events.attempt, self._coasting
-
-        def run_backward(outputs: Any, *options: Any, **keywords: Any) -> Any:
-            fills = keywords.get("accumulate_grad", True)
-            coasts = False
-            try:
-                coasts = coasting.is_allowed and coasting.backward(options, fills)
-            except Exception as error:
-                events.caught(error)
-            call = None if coasts else attempt(events.backward_begins, sys._getframe(1), outputs, options, fills)
-            try:
-                result = original(outputs, *options, **keywords)
-            except BaseException as error:
-                _hide_own_frame(error)
-                if (call or coasts) and isinstance(error, Exception):
-                    attempt(events.backward_failed, sys._getframe(1), call, outputs, options, error)
-                del call
-                raise
-            if call is not None:
-                attempt(events.backward_ended, sys._getframe(1), call, result)
-            return result
-
-        return run_backward
-
     def _after_mode_change(self, original: Function) -> Function:
         """Not by `_then`, which is three times as dear: a module passes the call on to each of its parts."""
         events, training, coasting = self._events, self._training, self._coasting
@@ -158,9 +110,13 @@ class Hooks:
             try:
                 result = original(self, mode)
             except BaseException as error:
-                _hide_own_frame(error)
+                hide_own_frame(error)
                 raise
-            if not _is_in_dynamo() and sys._getframe(1).f_code is not torch_api.MODULE_TRAIN and not _is_compiling():
+            if (
+                not is_dynamo_compiling()
+                and sys._getframe(1).f_code is not torch_api.MODULE_TRAIN
+                and not is_compiling()
+            ):
                 changed(sys._getframe(1), self)
             return result
 
@@ -176,7 +132,7 @@ class Hooks:
             try:
                 return original(*status)
             except BaseException as error:
-                _hide_own_frame(error)
+                hide_own_frame(error)
                 raise
 
         return exit_
@@ -191,21 +147,12 @@ def _then(event: Function) -> Callable[[Function], Function]:
             try:
                 result = original(*args, **kwargs)
             except BaseException as error:
-                _hide_own_frame(error)
+                hide_own_frame(error)
                 raise
-            if args and not _is_compiling():
+            if args and not is_compiling():
                 event(sys._getframe(1), *args)
             return result
 
         return wrapper
 
     return wrap
-
-
-def _hide_own_frame(error: BaseException) -> None:
-    if error.__traceback__ is not None:
-        error.__traceback__ = error.__traceback__.tb_next
-
-
-_is_compiling, _is_in_dynamo = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling
-torch_api.never_compile(_hide_own_frame)

@@ -25,7 +25,7 @@ class OptimizerStep(NamedTuple):
     backwards: int  # how many backward calls came before it
 
 
-@dataclass
+@dataclass(slots=True)
 class OptimizerState:
     life: weakref.ref[Optimizer]
     built: Site
