@@ -53,8 +53,8 @@ def figures(process, already_read=""):
     return json.loads(already_read + output)
 
 
-def ratios_to_plain(tool, workload, seconds, step, folder, options):
-    """Of the whole loop, and of what follows its first tenth.
+def compare_with_plain(tool, workload, seconds, step, folder, options):
+    """The plain run's step, and the ratios to it of the whole loop and of what follows its first tenth.
 
     The two take turns on one core, so that both meet the same changes in the machine's speed.
     """
@@ -66,7 +66,7 @@ def ratios_to_plain(tool, workload, seconds, step, folder, options):
             print(file=process.stdin, flush=True)
             lines[index] = process.stdout.readline()
     plain, other = (figures(process, line) for process, line in zip(pair, lines, strict=True))
-    return other["seconds"] / plain["seconds"], other["step"] / plain["step"]
+    return plain["step"], (other["seconds"] / plain["seconds"], other["step"] / plain["step"])
 
 
 def spread(values, digits):
@@ -79,16 +79,20 @@ def steps(options, folder):
     print(f"| workload | ms a step | {' | '.join(tools)} |")
     for workload in options.workloads:
         trial = 20 if workload == "transformer" else 1000
-        step = figures(start("plain", folder, workload, trial, "--device", options.device))["step"]
+        # One disturbed trial would make every run too short, so each plain run corrects the estimate.
+        arguments = [workload, trial, "--device", options.device]
+        timings = [figures(start("plain", folder, *arguments))["step"] for _ in range(3)]
         ratios = {tool: [] for tool in tools}
         for _ in range(options.rounds):
             for tool in tools:
                 # The other two cost the same at every step, so a shorter run tells as much.
                 seconds = options.seconds if tool in ("plain", "gradhound") else options.seconds / 6
-                ratios[tool].append(ratios_to_plain(tool, workload, seconds, step, folder, options))
+                step, both = compare_with_plain(tool, workload, seconds, statistics.median(timings), folder, options)
+                timings.append(step)
+                ratios[tool].append(both)
         for part, name in enumerate([workload, f"{workload}, after the first tenth"]):
             cells = [spread([each[part] for each in ratios[tool]], 3) for tool in tools]
-            print(f"| {name} | {step * 1000:.1f} | {' | '.join(cells)} |", flush=True)
+            print(f"| {name} | {statistics.median(timings) * 1000:.1f} | {' | '.join(cells)} |", flush=True)
 
 
 def programs(options, folder):
