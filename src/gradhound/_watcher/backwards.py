@@ -131,8 +131,7 @@ class Backwards:
                 parts.clock.allocators.notice(str(torch_api.device_of(output)))
         call.run = run = Pass(parts.reader, call.outputs, call.inputs)
         call.feeding = parts.audit.detail.cuts.feeding(facts.site, call.outputs) if parts.audit.is_detailed else set()
-        call.graph_bytes = sum(run.saved().values())
-        parts.audit.ledger.mark_used(run.saved_blocks, call.graph_bytes)
+        call.graph_bytes = parts.audit.ledger.mark_used(run.runs)
         if not run.complete:
             parts.audit.ledger.forget_living()
         if facts.step == 1 and facts.number <= _MOST_AUDITED_LOOPS:

@@ -88,9 +88,10 @@ class CutFlow:
         notes = self._open[len(site)] = Notes(statement, site)
         values = [hops.evaluate(path, frame)[1] for path in statement.reads]
         notes.named = frozenset(map(id, values))
-        for value in [*values, *(variable(frame, path.name) for path in statement.reads if path.steps)]:
-            if id(value) in self._sources:
-                notes.sources.update(self.sources_of(value))
+        if self._sources:
+            for value in [*values, *(variable(frame, path.name) for path in statement.reads if path.steps)]:
+                if id(value) in self._sources:
+                    notes.sources.update(self.sources_of(value))
         data = [value for value in values if torch_api.is_tensor(value) or hops.length(value)]
         everything = [tensor for value in data for tensor in _tracked(value)]
         if not torch.is_grad_enabled():

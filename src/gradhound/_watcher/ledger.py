@@ -25,7 +25,8 @@ class Account:
     batch: int
     era: int
     born: int
-    blocks: list[Block]
+    saved: list[Block]
+    blocks: list[Block] = field(default_factory=list)  # those of `saved` that no earlier node has
     died: int | None = None
     used: bool = False
     stale: bool = False
@@ -66,7 +67,7 @@ class Ledger:
                 continue
             self._weights.setdefault(tag.batch, set()).update(tag.leaves)
             if blocks := graph.saved_blocks(node):
-                account = Account(tag.site, tag.batch, self.notes.era, self._time, [], used=will_be_replayed)
+                account = Account(tag.site, tag.batch, self.notes.era, self._time, blocks, used=will_be_replayed)
                 for block in blocks:
                     self._assign(block, account)
                 if account.used:
@@ -92,17 +93,22 @@ class Ledger:
                 account.blocks = [block for block in account.blocks if block.life() is None]
                 self._closed.append(account)
 
-    def mark_used(self, saved_blocks: dict[int, list[Block]], saved_bytes: int) -> None:
-        self.largest_used = max(self.largest_used, saved_bytes)
-        for serial, blocks in saved_blocks.items():
-            if serial in self._living:
-                _, account = self._living.pop(serial)
+    def mark_used(self, tagged: list[Tagged]) -> int:
+        """For the nodes that a backward is about to run. Returns the bytes that they have saved."""
+        sizes = {}
+        for node, tag in tagged:
+            _, account = self._living.pop(tag.serial, (None, None))
+            blocks = account.saved if account else graph.saved_blocks(node)
+            sizes.update({block.key: block.size for block in blocks})
+            if account is not None:
                 account.used = True
                 self._closed.append(account)
                 for block in blocks:
                     owner, owned = self._owners.get(block.key, (account, block))
                     if not owner.used and owned in owner.blocks:
                         owner.blocks.remove(owned)
+        self.largest_used = max(self.largest_used, total := sum(sizes.values()))
+        return total
 
     def note_exception(self, site: Site) -> int:
         """Returns the work done."""
@@ -117,14 +123,20 @@ class Ledger:
     def weights_changed(self, weights: set[int]) -> None:
         """A graph whose weights an optimizer has since changed is past use, though it may live on."""
         self.collect()
-        stale = {batch for batch, leaves in self._weights.items() if not leaves.isdisjoint(weights)}
-        for _, account in self._living.values():
-            account.stale |= account.batch in stale
+        fresh = [account for _, account in self._living.values() if not account.stale]
+        batches = {account.batch for account in fresh}
+        stale = {batch for batch in batches if not self._weights[batch].isdisjoint(weights)}
+        for account in fresh:
+            account.stale = account.batch in stale
 
     @property
     def undecided_bytes(self) -> int:
         self.collect()
         return _size([account for _, account in self._living.values() if not account.stale])
+
+    @property
+    def has_living(self) -> bool:
+        return bool(self._living)
 
     @property
     def is_empty(self) -> bool:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeGuard
 
@@ -22,6 +21,7 @@ _C: Any = torch._C
 _MOST_INNER_TENSORS = 8
 _CUDA_GRAIN = 512  # its allocator hands out multiples of this, so a kept loss costs 512 bytes and not 4
 _PLAIN_DISPATCH = plain.class_attribute(Tensor, "__torch_dispatch__")
+_LEAF_NODE: Any = _C._functions.AccumulateGrad
 _SLOTS_SHOW_DATA = hasattr(getattr(_C._autograd, "SavedTensor", None), "data")
 _FAKE_MODE, _PROXY_MODE = _C._TorchDispatchModeKey.FAKE, _C._TorchDispatchModeKey.PROXY
 
@@ -38,14 +38,13 @@ sequence_number: Callable[[], int] = getattr(torch.autograd, "_get_sequence_nr",
 
 def missing() -> list[str]:
     """The private APIs that this torch lacks. With any of them gone, nothing can be watched."""
-    functions = _C._functions
     probes = {
         "autograd._engine_run_backward": hasattr(BACKWARD_OWNER, BACKWARD_NAME),
         "autograd._get_sequence_nr": hasattr(torch.autograd, "_get_sequence_nr"),
         "_C._current_graph_task_id": hasattr(_C, "_current_graph_task_id"),
         "_C.DisableTorchFunction": hasattr(_C, "DisableTorchFunction"),
         "_C._DisableTorchDispatch": hasattr(_C, "_DisableTorchDispatch"),
-        "Node._sequence_nr": hasattr(functions.AccumulateGrad, "_sequence_nr"),
+        "Node._sequence_nr": hasattr(_LEAF_NODE, "_sequence_nr"),
         "SavedTensor.data": _SLOTS_SHOW_DATA or saved_slots.are_readable(),
     }
     return [name for name, present in probes.items() if not present]
@@ -55,10 +54,8 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
-def without_overrides() -> AbstractContextManager[None]:
-    """Keeps our reads away from `__torch_function__`, which is the user's code."""
-    context: AbstractContextManager[None] = _C.DisableTorchFunction()
-    return context
+without_overrides: Callable[[], AbstractContextManager[None]] = getattr(_C, "DisableTorchFunction", nullcontext)
+"""Keeps our reads away from `__torch_function__`, which is the user's code."""
 
 
 def never_compile(function: Callable[..., Any], *, nor_callees: bool = True) -> None:
@@ -87,7 +84,8 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
 
 
 def is_parameter(tensor: Tensor) -> bool:
-    return issubclass(type(base_of(tensor)), nn.Parameter)
+    base = _read_base(tensor)
+    return issubclass(type(tensor if base is None else base), nn.Parameter)
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -95,14 +93,12 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
-def identity(tensor: Tensor) -> int:
-    return int(_C.TensorBase._cdata.__get__(tensor))
-
-
 # Through torch's own descriptors, since a subclass may override any attribute.
+identity: Callable[[Tensor], int] = _C.TensorBase._cdata.__get__
 requires_grad: Callable[[Tensor], bool] = _C.TensorBase.requires_grad.__get__
 device_of: Callable[[Tensor], torch.device] = _C.TensorBase.device.__get__
 _is_on_cpu: Callable[[Tensor], bool] = _C.TensorBase.is_cpu.__get__
+_read_layout: Callable[[Tensor], torch.layout] = _C.TensorBase.layout.__get__
 _read_base: Callable[[Tensor], Tensor | None] = _C.TensorBase._base.__get__
 _read_node: Callable[[Tensor], Node | None] = _C.TensorBase.grad_fn.__get__
 dtype_of: Callable[[Tensor], torch.dtype] = _C.TensorBase.dtype.__get__
@@ -162,7 +158,7 @@ def hook_tables(tensor: Tensor) -> Iterator[tuple[str, object]]:
 
 
 def leaf_of(node: Node) -> Tensor | None:
-    return node.variable if type(node) is _C._functions.AccumulateGrad else None
+    return node.variable if type(node) is _LEAF_NODE else None
 
 
 def node_number(node: Node) -> int:
@@ -190,11 +186,11 @@ def blocks_of(tensor: Tensor, device: str = "") -> list[Block]:
         device = device or ("cpu" if _is_on_cpu(tensor) else str(device_of(tensor)))
         if device == "meta":
             return []
-        inner = _inner_tensors(tensor)
-        if inner:
+        is_wrapped = is_wrapper(tensor)
+        if (is_wrapped or _read_layout(tensor) is torch.sparse_coo) and (inner := _inner_tensors(tensor)):
             return [block for part in inner for block in blocks_of(part, device)]
         storage = _C.TensorBase.untyped_storage(tensor)
-        if is_wrapper(tensor) and storage.device.type == "meta":  # a fake tensor
+        if is_wrapped and storage.device.type == "meta":  # a fake tensor
             return []
         size = storage.nbytes()
         shown = min(size, _C.TensorBase.numel(tensor) * _C.TensorBase.element_size(tensor))
@@ -208,19 +204,18 @@ def blocks_of(tensor: Tensor, device: str = "") -> list[Block]:
 def storage_life(tensor: Tensor) -> weakref.ref[Any] | None:
     """Of the first of `blocks_of(tensor)`, which is dearer."""
     if type(tensor) is Tensor:
-        with contextlib.suppress(RuntimeError):  # a sparse tensor, or a functorch wrapper
+        with suppress(RuntimeError):  # a sparse tensor, or a functorch wrapper
             return weakref.ref(_C.TensorBase.untyped_storage(tensor))
     return next((block.life for block in blocks_of(tensor)), None)
 
 
 def _inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """Of a wrapper or a sparse tensor."""
     if is_wrapper(tensor):
         values = [*plain.instance_dict(tensor).values(), *(value for _, value in plain.slots(tensor))]
         return [value for value in values if is_tensor(value) and value is not tensor][:_MOST_INNER_TENSORS]
-    if _C.TensorBase.layout.__get__(tensor) is torch.sparse_coo:
-        alias = _C.TensorBase.detach(tensor)
-        return [alias._indices(), alias._values()]
-    return []
+    alias = _C.TensorBase.detach(tensor)
+    return [alias._indices(), alias._values()]
 
 
 def is_wrapper(tensor: Tensor) -> bool:

@@ -42,7 +42,7 @@ class Training:
             state.next_look = parts.starvation.next_look(state)
             if state.steps == 1 and state.order < _MOST_MEASURED_OPTIMIZERS:
                 parts.state_bytes()
-            if not parts.audit.ledger.is_empty:
+            if parts.audit.ledger.has_living:
                 moved = [weight for weight in state.weights() if torch_api.read_gradient(weight) is not None]
                 parts.audit.ledger.weights_changed(set(map(torch_api.identity, moved)))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from gradhound._capture.records import Bytes, Use
 from gradhound._watcher import graph, torch_api
 from gradhound._watcher.graph import Backward, GraphReader, Tag, Tagged, Walk
 from gradhound._watcher.sites import stack_of
-from gradhound._watcher.torch_api import Block, Node
+from gradhound._watcher.torch_api import Node
 from gradhound._watcher.track import Track
 
 _LINEAR = frozenset(
@@ -57,13 +56,8 @@ class Pass:
         found = [leaf for node, tag in self.runs if tag.leaves for leaf in graph.leaves_of(node)]
         return list({id(leaf): leaf for leaf in [*self._bare_leaves, *found]}.values())
 
-    @functools.cached_property
-    def saved_blocks(self) -> dict[int, list[Block]]:
-        """By the node's serial."""
-        return {tag.serial: graph.saved_blocks(node) for node, tag in self.runs}
-
     def saved(self) -> Bytes:
-        blocks = {block.key: block for each in self.saved_blocks.values() for block in each}
+        blocks = {block.key: block for node, _ in self.runs for block in graph.saved_blocks(node)}
         sizes: Counter[str] = Counter()
         for block in blocks.values():
             sizes[block.device] += block.size
