@@ -19,6 +19,7 @@ from gradhound._watcher.unnamed import UnnamedResults
 MOST_LOOPS = 64
 _MOST_SAMPLES = 128
 _MOST_READINGS = 24
+_MOST_BACKWARDS = 256
 _TICKS_REPLAYED = 12  # enough to show which loops take turns
 _TAG_MALLOC_BYTES = 96
 _SURVEYED_RUNS = 2
@@ -124,8 +125,10 @@ class Clock:
     def __init__(self, allocators: Allocators) -> None:
         self.loops: dict[Site, LoopState] = {}
         self.backwards = 0
-        self.backward_log: deque[tuple[Any, ...]] = deque(maxlen=256)
-        """The fields of each `Backward`, with its flags as the program gave them: a coasting step does no more."""
+        self.backward_log: deque[tuple[Any, ...]] = deque(maxlen=_MOST_BACKWARDS)
+        """The fields of a `Backward`, with its flags as the program gave them, and the nodes made for it.
+        A call that has no entry repeated the one before."""
+        self.repeating: LoopState | None = None  # the loop whose next plain call, if of the usual size, needs no entry
         self.allocators = allocators
         self.ticks = 0
         self._backwards_ticked = 0
@@ -144,25 +147,34 @@ class Clock:
     def note_backward(self, site: Site, step: int, options: tuple[Any, ...], fills: bool) -> Backward:
         self.backwards += 1
         self._backwards_ticked += 1
-        entry = (self.backwards, site, step, options[1], options[2], fills, torch_api.sequence_number())
+        self.repeating = None
+        entry = (self.backwards, site, step, options[1], options[2], fills, torch_api.sequence_number(), 0)
         self.backward_log.append(entry)
-        return _backward(*entry)
+        return _backward(entry, 0)
 
-    def recent_backwards(self) -> list[Backward]:
-        return [_backward(*entry) for entry in list(self.backward_log)]
+    def recent_backwards(self, most: int = _MOST_BACKWARDS) -> list[Backward]:
+        calls: list[Backward] = []
+        following = self.backwards + 1
+        for entry in reversed(list(self.backward_log)):
+            repeats = range(max(1, following - entry[0]))  # threads may have logged out of order
+            calls += [_backward(entry, repeat) for repeat in repeats[::-1][: most - len(calls)]]
+            following = entry[0]
+            if len(calls) == most:
+                break
+        return calls[::-1]
 
     def catch_up(self) -> Backward | None:
         """Ticks for the steps that have coasted. Returns the last of them."""
         coasted, self._backwards_ticked = self.backwards - self._backwards_ticked, self.backwards
         if coasted <= 0:
             return None
-        latest = list(self.backward_log)[-min(coasted, _TICKS_REPLAYED) :]
+        latest = self.recent_backwards(min(coasted, _TICKS_REPLAYED))
         self.ticks += coasted - len(latest)
-        for _, site, *_ in latest:
+        for call in latest:
             self.ticks += 1
-            if loop := self.loops.get(site):
+            if loop := self.loops.get(call.site):
                 loop.ticks.append(self.ticks)
-        return _backward(*latest[-1])
+        return latest[-1]
 
     def turn(self, loop: LoopState, steps: int) -> None:
         self.ticks += 1
@@ -198,5 +210,6 @@ class Clock:
         return False
 
 
-def _backward(number: int, site: Site, step: int, retains: Any, creates: Any, fills: bool, clock: int) -> Backward:
-    return Backward(number, site, step, bool(retains), bool(creates), fills, clock)
+def _backward(entry: tuple[Any, ...], repeat: int) -> Backward:
+    number, site, step, retains, creates, fills, clock, nodes = entry
+    return Backward(number + repeat, site, step + repeat, bool(retains), bool(creates), fills, clock + repeat * nodes)

@@ -76,11 +76,16 @@ class Coasting:
                     else:
                         step, number = loop.steps + 1, _sequence_number()
                         nodes = number - loop.clock
-                        coasts = step < loop.coasts_until and (nodes == loop.usual_nodes or self._accepts(loop, nodes))
+                        is_usual = nodes == loop.usual_nodes
+                        coasts = step < loop.coasts_until and (is_usual or self._accepts(loop, nodes))
                         if coasts:
                             loop.steps, loop.clock, clock = step, number, self._clock
                             clock.backwards = count = clock.backwards + 1
-                            clock.backward_log.append((count, site, step, options[1], options[2], fills, number))
+                            is_plain = fills and options[1] is options[2] is False
+                            if not (is_plain and is_usual and clock.repeating is loop):
+                                clock.repeating = loop if is_plain else None
+                                entry = (count, site, step, options[1], options[2], fills, number, nodes)
+                                clock.backward_log.append(entry)
                             break
             except Exception as error:
                 events.caught(error)
@@ -115,7 +120,7 @@ class Coasting:
                 return
             try:
                 for state, _, _ in self._steps if self.is_allowed else ():
-                    if state.steps < state.next_look and state.life() is optimizer:
+                    if state.steps < state.next_look and state.address == id(optimizer):
                         return
             except Exception as error:
                 events.caught(error)
@@ -127,7 +132,7 @@ class Coasting:
                 return
             try:
                 for state, calls, site in self._steps if self.is_allowed else ():
-                    if state.steps < state.next_look and state.life() is optimizer:
+                    if state.steps < state.next_look and state.address == id(optimizer):
                         for depth, instruction, code in calls:
                             try:
                                 if (frame := _frame_at(depth)).f_lasti != instruction or frame.f_code is not code:
@@ -137,7 +142,10 @@ class Coasting:
                         else:
                             state.steps += 1
                             self._optimizers.steps += 1
-                            state.step_log.append((site, _sequence_number(), self._clock.backwards))
+                            if (step := state.last_step).site is site:
+                                step.clock, step.backwards = _sequence_number(), self._clock.backwards
+                            else:
+                                state.log_step(site, self._clock.backwards)
                             return
             except Exception as error:
                 events.caught(error)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -19,24 +20,35 @@ from gradhound._watcher.sites import Site
 _MOST_OPTIMIZERS = 256
 
 
-class OptimizerStep(NamedTuple):
+@dataclass(slots=True)
+class OptimizerStep:
+    """Coasting steps in a row from one site share one of these, which describes the last of them."""
+
     site: Site
     clock: int
     backwards: int  # how many backward calls came before it
 
 
-@dataclass(slots=True)
 class OptimizerState:
-    life: weakref.ref[Optimizer]
-    built: Site
-    order: int
-    steps: int = 0
-    next_look: int = 0
-    step_log: deque[tuple[Site, int, int]] = field(default_factory=lambda: deque(maxlen=4))  # plain tuples are cheaper
+    __slots__ = ("_step_log", "address", "built", "last_step", "life", "next_look", "order", "steps")
+
+    def __init__(self, optimizer: Optimizer, built: Site, order: int) -> None:
+        # Cheaper to compare than `life()`. The callback overwrites it, before another object can get the address.
+        self.address: object = id(optimizer)
+        self.life = weakref.ref(optimizer, functools.partial(setattr, self, "address"))
+        self.built = built
+        self.order = order
+        self.steps = self.next_look = 0
+        self.last_step = OptimizerStep((), 0, 0)
+        self._step_log: deque[OptimizerStep] = deque(maxlen=4)
 
     @property
     def recent(self) -> list[OptimizerStep]:
-        return [OptimizerStep(*each) for each in list(self.step_log)]
+        return list(self._step_log)
+
+    def log_step(self, site: Site, backwards: int) -> None:
+        self.last_step = OptimizerStep(site, torch_api.sequence_number(), backwards)
+        self._step_log.append(self.last_step)
 
     def groups(self) -> list[list[Tensor]]:
         groups = plain.instance_dict(self.life()).get("param_groups", ())
@@ -81,7 +93,7 @@ class Optimizers:
         if state is None or state.life() is not optimizer:
             if len(self.known) >= _MOST_OPTIMIZERS:
                 self.known = {id(each.life()): each for each in list(self)[-_MOST_OPTIMIZERS // 2 :]}
-            state = self.known[id(optimizer)] = OptimizerState(weakref.ref(optimizer), built, next(self._order))
+            state = self.known[id(optimizer)] = OptimizerState(optimizer, built, next(self._order))
         return state
 
     def identities(self) -> set[int]:

@@ -37,7 +37,7 @@ class Training:
             site = parts.user.site_of(frame)
             state.steps += 1
             parts.optimizers.steps += 1
-            state.step_log.append((site, torch_api.sequence_number(), parts.clock.backwards))
+            state.log_step(site, parts.clock.backwards)
             parts.coasting.learn(state, frame, site)
             state.next_look = parts.starvation.next_look(state)
             if state.steps == 1 and state.order < _MOST_MEASURED_OPTIMIZERS:

@@ -252,7 +252,7 @@ class Watcher:
         self, frame: FrameType, call: Call | None, outputs: Any, options: tuple[Any, ...], error: Exception
     ) -> None:
         """With no `call`, the step had coasted."""
-        call = call or Call.of(self._parts.clock.recent_backwards()[-1], None, outputs, options)
+        call = call or Call.of(self._parts.clock.recent_backwards(1)[0], None, outputs, options)
         self._coroner.examine_backward(frame, call, error)
 
     def error_ends_thread(self, frame: FrameType, error: BaseException | None) -> None:
