@@ -1,6 +1,6 @@
 """What watching costs, beside memray and `detect_anomaly`. docs/measurements.md has the method and the results.
 
-python benchmarks/cost/run.py [steps] [programs] [start-up] [pause] [memory] [--seconds 30] [--rounds 5]
+python benchmarks/cost/run.py [steps] [programs] [start-up] [pause] [memory] [long-job] [--tools gradhound memray]
 """
 
 import argparse
@@ -19,6 +19,7 @@ from pathlib import Path
 
 WORKLOAD = str(Path(__file__).resolve().with_name("workload.py"))
 PROGRAMS = Path(__file__).resolve().with_name("programs")
+LONG_JOB = Path(__file__).resolve().with_name("long_job.py")
 TOOLS = ["plain", "gradhound", "numerics", "memray", "detect_anomaly"]
 TURN_SECONDS = 0.1
 ONE_STEP = """
@@ -76,7 +77,7 @@ def spread(values, digits):
 
 
 def steps(options, folder):
-    tools = [tool for tool in options.tools if tool != "memray" or importlib.util.find_spec("memray")]
+    tools = options.tools
     print(f"| workload | ms a step | {' | '.join(tools)} |")
     for workload in options.workloads:
         trial = 20 if workload == "transformer" else 1000
@@ -96,21 +97,52 @@ def steps(options, folder):
             print(f"| {name} | {statistics.median(timings) * 1000:.1f} | {' | '.join(cells)} |", flush=True)
 
 
+def side_by_side(script, argument, tools, folder, core):
+    """Whole scripts cannot take turns, so all share one core and the system alternates between them.
+
+    Returns each one's standard error, the plain run's first."""
+    runs = [start(tool, folder, argument, script=script, core=core) for tool in ("plain", *tools)]
+    with ThreadPoolExecutor() as pool:
+        results, texts = zip(*pool.map(subprocess.Popen.communicate, runs), strict=True)
+    if any(run.returncode for run in runs) or len({result.split()[-1] for result in results}) > 1:
+        raise SystemExit("\n".join([f"{script.name} failed, or its result changed:", *texts]))
+    return texts
+
+
+def figure(name, text):
+    return float(re.findall(rf"{name} ([\d.]+)", text)[-1])
+
+
+def verdict(text):
+    return "".join(re.findall("gradhound: (.*) in ", text)[-1:])
+
+
 def programs(options, folder):
-    """Whole scripts cannot take turns, so the two share one core and the system alternates between them."""
-    print("| program | plain, s | added, s | ratio | report |")
+    tools = [tool for tool in options.tools if tool in ("gradhound", "numerics", "memray")]
+    print(f"| program | plain, s | {' | '.join(tools)} | report |")
+    rows = []
     for script in sorted(PROGRAMS.glob("*.py")):
         if script.stem in (options.programs or [script.stem]):
-            scale = options.seconds / 15  # each takes about that long at a scale of 1
-            tools = ("plain", "numerics" if options.tools == ["numerics"] else "gradhound")
-            pair = [start(tool, folder, scale, script=script, core=options.core) for tool in tools]
-            with ThreadPoolExecutor() as pool:
-                (result, plain_text), (same, text) = pool.map(subprocess.Popen.communicate, pair)
-            if any(process.returncode for process in pair) or result.split()[-1] != same.split()[-1]:
-                raise SystemExit(f"{script.name} failed, or its result changed:\n{plain_text}\n{text}")
-            plain, watched = (float(re.findall(r"seconds ([\d.]+)", each)[-1]) for each in (plain_text, text))
-            cells = f"{plain:.0f} | {watched - plain:.1f} | {watched / plain:.3f}"
-            print(f"| {script.stem} | {cells} | {re.findall('gradhound: (.*) in ', text)[-1]} |", flush=True)
+            texts = side_by_side(script, 2 * options.longer, tools, folder, options.core)
+            plain, *others = (figure("seconds", text) for text in texts)
+            rows.append([each / plain for each in others])
+            cells = " | ".join(f"{each:.3f}" for each in rows[-1])
+            print(f"| {script.stem} | {plain:.0f} | {cells} | {verdict(texts[1])} |", flush=True)
+    for name, summary in (("median", statistics.median), ("worst", max)):
+        print(f"| {name} | | {' | '.join(f'{summary(column):.3f}' for column in zip(*rows, strict=True))} | |")
+
+
+def long_job(options, folder):
+    plain, watched = side_by_side(LONG_JOB, options.epochs, ["gradhound"], folder, options.core)
+    seconds = [figure("seconds", text) for text in (plain, watched)]
+    print(f"plain {seconds[0]:.0f} s, watched {seconds[1] / seconds[0]:.4f} of that; {verdict(watched)}")
+    levels = zip(*(re.findall(r"resident (\d+)", text) for text in (plain, watched)), strict=True)
+    print("added MB after each epoch:", *(f"{(int(ours) - int(theirs)) / 1e6:.1f}" for theirs, ours in levels))
+    print(f"capture {capture_megabytes(folder):.2f} MB")
+
+
+def capture_megabytes(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*.capture")) / 1e6
 
 
 def start_up(options, folder):
@@ -143,25 +175,29 @@ def memory(options, folder):
     runs = [start(tool, folder, "tiny", 1_000_000) for tool in ("plain", "gradhound")]
     plain, watched = (figures(run)["resident"] for run in runs)
     early, late = ((ours - theirs) / 1e6 for ours, theirs in zip(watched, plain, strict=True))
-    capture = sum(path.stat().st_size for path in Path(folder).rglob("*.capture")) / 1e6
+    capture = capture_megabytes(folder)
     print(f"added memory: {early:.1f} MB at step 100,000, {late:.1f} MB at 1,000,000; capture {capture:.2f} MB")
 
 
 def main():
     parts = {"steps": steps, "programs": programs, "start-up": start_up, "pause": pause, "memory": memory}
+    usual, parts = list(parts), {**parts, "long-job": long_job}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}")
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", default=["transformer", "mlp", "agent", "leak", "replay"])
     parser.add_argument("--programs", nargs="+", help="names in programs/; by default all")
+    parser.add_argument("--longer", type=float, default=1, help="multiplies the length of each of the programs")
+    parser.add_argument("--epochs", type=int, default=40, help="of the long job")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     parser.add_argument("--core", type=int, default=min(os.sched_getaffinity(0)))
     parser.add_argument("--device", default="cpu", help="for `steps`")
     options = parser.parse_args()
+    options.tools = [tool for tool in options.tools if tool != "memray" or importlib.util.find_spec("memray")]
     # As installing does: an editable install may have no bytecode.
     compileall.compile_dir(Path(importlib.util.find_spec("gradhound").origin).parent, quiet=1)
-    for part in options.parts or parts:
+    for part in options.parts or usual:
         with tempfile.TemporaryDirectory() as folder:
             parts[part](options, folder)
 

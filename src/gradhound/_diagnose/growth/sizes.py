@@ -19,7 +19,8 @@ def bookkeeping_bytes(reading: Reading) -> int:
 
 
 def rough_bytes(size: Size) -> int:
-    return tensor_bytes(size).total() + size.arrays + size.objects + size.nodes * thresholds.NODE_BYTES
+    tensors = sum(size.own.values()) + sum(size.saved.values())
+    return tensors + size.arrays + size.objects + size.nodes * thresholds.NODE_BYTES
 
 
 def runs_of_growth(sizes: Sequence[Size]) -> list[tuple[Size, ...]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 import types
@@ -25,6 +26,8 @@ DEEPEST = 500
 _OBJECT_BYTES = 64
 _FEW_REFERENCES = 10  # several are ours
 _LONGEST_PATH = 14
+_ROWS = passive.Classes(list, tuple)
+_FEW_ROWS, _MOST_CELLS = 256, 32_768
 _OUR_MODULES = ("gradhound._watcher", "gradhound._api")
 
 
@@ -248,8 +251,25 @@ class Search:
                 for child in dict(zip(map(id, read), read, strict=True)).values():
                     self._count_atom(entry, child, share)
                 return
+            if type(value) is list and len(read) > _FEW_ROWS and self._count_rows(entry, read, share):
+                entry.length += len(items)
+                return
             self._visit(entry, references.item_edges(value, items, indexes), share, scale)
         self._visit(entry, references.other_edges(value), entry.share, 1.0)
+
+    def _count_rows(self, entry: Entry, rows: list[Any], share: Share) -> bool:
+        """All at once, if they are lists of plain values, as tokenised texts are."""
+        if self._whole or not _ROWS.has_all(rows) or sum(map(len, rows)) > _MOST_CELLS:
+            return False
+        new = {key: row for key, row in zip(map(id, rows), rows, strict=True) if key not in self._seen}
+        cells = list(itertools.chain.from_iterable(new.values()))
+        if not ATOMS.has_all(cells):
+            return False
+        entry.size += (_OBJECT_BYTES * len(new) + 8 * len(cells)) * share.weight
+        self._seen.update(new)
+        for atom in dict(zip(map(id, cells), cells, strict=True)).values():
+            self._count_atom(entry, atom, share)
+        return True
 
     def _visit(self, entry: Entry, edges: Iterator[references.Edge], share: Share, scale: float) -> None:
         for hop, child in edges:

@@ -44,7 +44,6 @@ class LoaderWorkers(Probe):
         self._groups: dict[Site, WorkerGroup] = {}
         self._rises: dict[Site, int] = {}
         self._spent = 0.0
-        self._started = time.monotonic()
 
     def workers_started(self, pids: tuple[int, ...], frame: FrameType) -> None:
         site = self.run.user.site_of(frame)
@@ -57,7 +56,7 @@ class LoaderWorkers(Probe):
     def loop_turned(self, loop: LoopState) -> None:
         now = self.run.loops.ticks  # the steps of all loops
         for site, group in list(self._groups.items()):
-            if now >= group.due and schedule.WORKER_SAMPLING.allows(self._spent, time.monotonic() - self._started):
+            if now >= group.due and self.run.loops.clock.allows(schedule.WORKER_SAMPLING, self._spent):
                 began = time.thread_time()
                 self._sample(site, group, now)
                 self._spent += time.thread_time() - began

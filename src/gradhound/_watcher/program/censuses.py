@@ -45,7 +45,6 @@ class Censuses:
         self._allowances = list(sampling.ALLOWANCES)
         self._has_searched = False
         self._spent = self._last_cost = self._spent_in_small_loops = 0.0
-        self._started = time.monotonic()
 
     def take_if_due(self, loop: LoopState, frame: FrameType, shows_growth: Callable[[LoopCensus], bool]) -> bool:
         """At each turn of a loop. Returns whether a census was taken."""
@@ -74,11 +73,9 @@ class Censuses:
         budget = schedule.SUSPICIOUS_CENSUS if plan.growing or plan.surprised or is_rising else schedule.ROUTINE_CENSUS
         budget = schedule.FOLLOW_UP_CENSUS if plan.is_established else budget
         spent = self._spent + plan.is_established * self._last_cost  # each follow-up has more to count
-        elapsed = time.monotonic() - self._started
-        has_share = loop.kind not in _SMALL_LOOPS or schedule.SMALL_LOOP_CENSUS.allows(
-            self._spent_in_small_loops, elapsed
-        )
-        if has_share and budget.allows(spent, elapsed) and not self._loops.follows_another(loop):
+        allows = self._loops.clock.allows
+        has_share = loop.kind not in _SMALL_LOOPS or allows(schedule.SMALL_LOOP_CENSUS, self._spent_in_small_loops)
+        if has_share and allows(budget, spent) and not self._loops.follows_another(loop):
             return True
         if loop.steps > schedule.TRACED_STEPS:
             timing.plan = plan.postponed(loop.steps)

@@ -33,14 +33,22 @@ class MemorySeries:
     readings: list[Reading] = field(default_factory=list)  # one for each census
     stride: int = 1
     next_sample: int = 0
+    highest: int = 0
 
     @property
     def is_rising(self) -> bool:
         return len(self.levels) > 1 and list(self.levels) == sorted(set(self.levels))
 
+    @property
+    def rise(self) -> int:
+        """Since the reading before. With batches of many sizes every other reading is higher, which tells nothing."""
+        is_telling = len(self.levels) > 1 and (self.is_rising or self.levels[-1] == self.highest)
+        return self.levels[-1] - self.levels[-2] if is_telling else 0
+
     def add_sample(self, step: int, allocated: Bytes) -> None:
         """Older detail is thinned, but the newest sample is always there."""
         self.levels.append(sum(allocated.values()))
+        self.highest = max(self.highest, self.levels[-1])
         if len(self.samples) > 1 and self.samples[-1].step - self.samples[-2].step < self.stride:
             self.samples.pop()
         self.samples.append(Sample(step, allocated))
@@ -124,7 +132,7 @@ class Loops:
         self.ticks = 0
         self._backwards_ticked = 0
         self._spent = 0.0
-        self._started = time.monotonic()
+        self.clock = schedule.RunClock()
 
     def __iter__(self) -> Iterator[LoopState]:
         return iter(self.loops.values())
@@ -193,13 +201,12 @@ class Loops:
         # On a fragmented heap one reading can take 50 ms, so each is timed.
         is_open_question = loop.steps <= schedule.EARLY_STEPS or (memory.is_rising and not is_established)
         budget = schedule.EARLY_SAMPLING if is_open_question else schedule.SAMPLING
-        elapsed = time.monotonic() - self._started
+        elapsed = self.clock.seconds()
         if budget.allows(self._spent, elapsed):
             began = time.thread_time()
             memory.add_sample(loop.steps, self.allocated())
             self._spent += time.thread_time() - began
-        rise = memory.levels[-1] - memory.levels[-2] if len(memory.levels) > 1 else 0
-        memory.next_sample = schedule.next_sample(loop.steps, elapsed, rise, is_established)
+        memory.next_sample = schedule.next_sample(loop.steps, elapsed, memory.rise, is_established)
 
     def allocated(self) -> Bytes:
         allocated = self.allocators.allocated()

@@ -31,6 +31,7 @@ class StoreWatch:
         self.seen: Counter[Site] = Counter()
         self.rebinding: set[Site] = set()
         self.is_long = False  # the growth matters, so a rare store is waited for
+        self.is_overdue = False  # at the holder's pace, it should have been stored into by now
         self.work = 0  # of the trace, since the holder last gained
         self._by_length = by_length
         self._state: tuple[int, int] | None = None

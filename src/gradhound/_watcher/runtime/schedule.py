@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, replace
 
 from gradhound._capture.settings import Budget
@@ -13,7 +14,8 @@ WHOLE_STEP_WORK = 3_000_000  # once, when weights get no gradient and no trace h
 CHEAP_TRACE_WORK = 60_000  # below this a trace goes on past its steps
 IDLE_WORK = 100_000  # tracing stops after this much with no forward pass, as in data loading
 BRIEF_WATCH_WORK = 30_000  # for the store into a holder whose growth is too slight to matter yet
-SECONDS_A_UNIT = 1e-6  # as the budgets below reckon it
+COUNTING_WORK = 120_000  # for the steps of a loop with no backward, once its detail has been seen
+SECONDS_A_UNIT = 3e-6  # as the budgets below reckon it
 TRACED_STEPS = 4
 FORWARD_TRACED_STEPS = 128
 PLAIN_LOOP_STEPS = 256  # of a loop that never touches a model
@@ -22,7 +24,8 @@ GRAD_ONLY_TRACED_STEPS = 40  # `autograd.grad` is often called many times within
 EARLY_STEPS = 32
 # The longest gaps between readings, in steps. The stride is one more: odd, to meet every phase of a cycle.
 # Growth that begins within two such gaps of the run's end may be missed.
-_GAP_WHILE_RISING, _USUAL_GAP, _GAP_WHEN_FAST = 14, 30, 126
+_GAP_WHILE_RISING, _USUAL_GAP, _GAP_WHEN_FAST, _LONGEST_GAP = 14, 30, 126, 510
+_LONGEST_GAP_SECONDS, _LONGEST_GAP_SHARE = 2.5, 0.02  # of the steps so far
 _SAMPLES_OF_KNOWN_GROWTH = 12  # while the run doubles, roughly
 _FAST_STEP_SECONDS, _FAST_STEP_SECONDS_IN_LONG_RUN, _LONG_RUN_STEPS = 0.005, 0.02, 2000
 _RISE_BYTES = 16 * 1024
@@ -37,17 +40,33 @@ ROUTINE_CENSUS = Budget(0.2, 0.003)
 SUSPICIOUS_CENSUS = Budget(4.0, 0.02)
 SMALL_LOOP_CENSUS = Budget(1.2, 0.005)  # of that: one step may have dozens, which must leave some for its own loop
 FOLLOW_UP_CENSUS = Budget(0.3, 0.001)
-PROMPTED_TRACE = Budget(0.3, 0.004)
-ROUTINE_TRACE = Budget(0.0, 0.0005)
-STORE_WATCH = Budget(1.5, 0.001)  # a store that comes every hundredth step needs a long look
-BRIEF_STORE_WATCH = Budget(0.2, 0.0002)
-SAMPLING = Budget(0.1, 0.002)
+PROMPTED_TRACE = Budget(0.9, 0.005)
+REPEATED_TRACE = Budget(0.2, 0.001)  # of something that has been traced before, such as an evaluation
+ROUTINE_TRACE = Budget(0.0, 0.001)
+STORE_WATCH = Budget(4.5, 0.002)  # a store that comes every hundredth step needs a long look
+BRIEF_STORE_WATCH = Budget(0.1, 0.0002)
+SAMPLING = Budget(0.1, 0.001)
 WORKER_SAMPLING = Budget(0.3, 0.002)
 EARLY_SAMPLING = Budget(0.5, 0.005)
 PEAK_READING = Budget(0.1, 0.001)
+SMALL_PEAK_READING = Budget(0.02, 0.0001)  # while no device has held much
+SMALL_PEAK_COUNT = Budget(0.02, 0.0002)
 PEAK_COUNT = Budget(0.3, 0.002)
 RARE_PEAK_COUNT = Budget(1.0, 0.005)  # after a large rise
 DEEP_PEAK_COUNT = Budget(3.0, 0.1)
+
+
+class RunClock:
+    """The time of which a budget gives a share. A process that sleeps, or waits for a core, earns none."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic(), time.process_time()
+
+    def seconds(self) -> float:
+        return min(time.monotonic() - self._began[0], time.process_time() - self._began[1])
+
+    def allows(self, budget: Budget, spent: float) -> bool:
+        return spent <= budget.allowance or budget.allows(spent, self.seconds())
 
 
 @dataclass(frozen=True)
@@ -103,9 +122,11 @@ class CensusPlan:
 
 
 def next_sample(step: int, elapsed: float, rise: int, growth_is_known: bool) -> int:
-    """The step at which memory is next read. `rise` is since the reading before."""
+    """The step at which memory is next read. `rise` is since the reading before, unless it is only noise."""
     fast_step = _FAST_STEP_SECONDS if step < _LONG_RUN_STEPS else _FAST_STEP_SECONDS_IN_LONG_RUN
     gap = _GAP_WHEN_FAST if elapsed < fast_step * step else _USUAL_GAP
+    if _LONGEST_GAP_SHARE * step > _LONGEST_GAP and _LONGEST_GAP * elapsed < _LONGEST_GAP_SECONDS * step:
+        gap = _LONGEST_GAP
     if growth_is_known:  # a heap that leaks is slow to read
         gap = max(gap, step // _SAMPLES_OF_KNOWN_GROWTH)
     elif rise > _RISE_BYTES:

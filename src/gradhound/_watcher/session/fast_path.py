@@ -21,7 +21,7 @@ from gradhound._watcher.runtime import torch_api
 from gradhound._watcher.runtime.sites import Site, frames_from
 from gradhound._watcher.session.guard import hide_own_frame
 
-_MOST_STACKS = 8
+_MOST_STACKS = 12
 
 _frame_at = sys._getframe
 _sequence_number = torch_api.sequence_number
@@ -61,8 +61,9 @@ class FastPath:
         )
         known = self._backwards if isinstance(owner, LoopState) else self._steps
         if calls:
-            others = [each for each in known if each[0] is not owner or each[2] != site]
-            known[:] = [*others[1 - _MOST_STACKS :], (owner, calls, site)]
+            # One line may be reached at several depths, as a closure is by L-BFGS.
+            others = [each for each in known if each[0] is not owner or each[1] != calls]
+            known[:] = [(owner, calls, site), *others[: _MOST_STACKS - 1]]
 
     def around_backward(self, original: Function, events: StepEvents) -> Function:
         def run_backward(outputs: Any, *options: Any, **keywords: Any) -> Any:

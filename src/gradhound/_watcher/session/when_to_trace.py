@@ -20,6 +20,7 @@ _MOST_TRACED_LOOPS = 12
 _FIRST_ROUTINE_TRACE = 256  # and then at steps that quadruple
 _UNUSUAL_FACTOR, _TRACES_A_SIZE = 1.25, 2  # a step with a quarter more nodes is traced until two have been seen whole
 _MOST_PREDICTED_TRACES = 8
+_UNBUDGETED_FACTOR = 2  # times the nodes of any step that has been traced twice
 _LEAD = 2  # steps, as loops count from 0 or from 1
 _TRACES_AN_EVALUATION = 2
 _MOST_EVALUATION_LINES = 32
@@ -32,6 +33,7 @@ class _LoopPlan:
     last_unusual_step: int = 1
     predicted_step: int = 0  # the next unusual one, as they tend to come at a fixed interval
     seen_sizes: Counter[int] = field(default_factory=Counter)
+    largest_seen: list[int] = field(default_factory=lambda: [0] * _TRACES_A_SIZE)  # ascending
 
 
 class WhenToTrace:
@@ -46,13 +48,14 @@ class WhenToTrace:
     def at_backward(self, loop: LoopState, frame: FrameType, clock: int) -> int:
         """Returns the loop's next step at which a trace is due."""
         plan, trace = self._plans[loop], self._trace
-        nodes, loop.clock = clock - loop.clock, clock
+        if loop.steps > 1:
+            self._note_size(loop, plan, clock - loop.clock)
+        loop.clock = clock
         if loop.steps == 1:
             self._traced_loops += 1
             if self._traced_loops <= _MOST_TRACED_LOOPS:
                 trace.open(frame, schedule.FIRST_TRACE_WORK if self._traced_loops == 1 else schedule.LATER_TRACE_WORK)
             return plan.routine_step
-        self._note_size(loop, plan, nodes)
         is_predicted = 0 < plan.predicted_step <= loop.steps + _LEAD
         if is_predicted or loop.steps >= plan.routine_step:
             plan.routine_step = max(_FIRST_ROUTINE_TRACE, 4 * loop.steps)
@@ -64,6 +67,7 @@ class WhenToTrace:
     def _note_size(self, loop: LoopState, plan: _LoopPlan, nodes: int) -> None:
         if self._trace.saw_whole_step(loop):
             plan.seen_sizes[_size_class(nodes)] += 1
+            plan.largest_seen = sorted([*plan.largest_seen, nodes])[1:]
         if not self._is_unusual(loop, nodes):
             loop.usual_nodes = nodes
             return
@@ -78,8 +82,14 @@ class WhenToTrace:
 
     def _is_unusual(self, loop: LoopState, nodes: int) -> bool:
         """Far more nodes were made than usual, as by an evaluation with gradients on."""
-        is_large = loop.usual_nodes > 0 and nodes >= _UNUSUAL_FACTOR * loop.usual_nodes + 2
-        return is_large and self._plans[loop].seen_sizes[_size_class(nodes)] < _TRACES_A_SIZE
+        if not loop.usual_nodes or nodes < _UNUSUAL_FACTOR * loop.usual_nodes + 2:
+            return False
+        clock, plan = loop.clock + nodes, self._plans[loop]
+        last_backward = max(each.clock for each in self._run.loops if each.clock <= clock)
+        if 2 * (clock - last_backward) < nodes - loop.usual_nodes:  # most came before another loop's step
+            return False
+        is_far_larger = nodes >= _UNBUDGETED_FACTOR * plan.largest_seen[0]
+        return plan.seen_sizes[_size_class(nodes)] < _TRACES_A_SIZE and (is_far_larger or self._trace.can_afford_repeat)
 
     def accepts_size(self, loop: LoopState, nodes: int) -> bool:
         """On the fast path: takes a step's new size as the usual one, unless it calls for a trace."""
@@ -111,7 +121,7 @@ class WhenToTrace:
         site = self._run.user.site_of(frame)
         if len(self._evaluations) < _MOST_EVALUATION_LINES or site in self._evaluations:
             count = self._evaluations[site] = self._evaluations.get(site, 0) + 1
-            if count.bit_count() == 1 and (count <= _TRACES_AN_EVALUATION or self._trace.is_affordable):
+            if count.bit_count() == 1 and (count <= _TRACES_AN_EVALUATION or self._trace.can_afford_repeat):
                 self._trace.open(frame, schedule.LATER_TRACE_WORK, steps=2)
 
     def is_training(self) -> bool:

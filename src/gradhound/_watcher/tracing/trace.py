@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -69,8 +68,9 @@ class Trace:
         self._stretch = (0, 0)  # of one trace, between two backward calls
         self._forward_steps: Counter[int] = Counter()  # in that stretch, by loop
         self._standstill = (0, 0)  # the work done, and steps elsewhere since it last changed
-        self._total_work = 0
-        self._started = time.monotonic()
+        self._total_work = self._first_work = 0  # the latter in traces that began before any backward
+        self._is_first = True
+        self._clock = schedule.RunClock()
         reader.on_new = self._tagged
 
     @property
@@ -90,11 +90,17 @@ class Trace:
     def is_affordable(self) -> bool:
         return self.fits(schedule.PROMPTED_TRACE)
 
+    @property
+    def can_afford_repeat(self) -> bool:
+        """A large model's first steps do not count against this."""
+        later = self._total_work - self._first_work + self.lines.work * (self.is_open and not self._is_first)
+        return self.counts_steps or self._allows(schedule.REPEATED_TRACE, later)
+
     def fits(self, budget: Budget) -> bool:
         return self.counts_steps or self._allows(budget, self._total_work + self.lines.work * self.is_open)
 
     def _allows(self, budget: Budget, work: int) -> bool:
-        return budget.allows(work * schedule.SECONDS_A_UNIT, time.monotonic() - self._started)
+        return self._clock.allows(budget, work * schedule.SECONDS_A_UNIT)
 
     def open(self, frame: FrameType, work: int = 0, steps: int = schedule.TRACED_STEPS) -> None:
         """With no `work` to spend on detail, it only watches holders and counts steps."""
@@ -107,6 +113,7 @@ class Trace:
         if not lines.running_here:
             self.close()
             self._number += 1
+            self._is_first = not (lines.backwards or self._first_work > schedule.FIRST_TRACE_WORK)
             lines.begin()
             self.source.start(frame)
         self.source.rejoin(frame)
@@ -143,6 +150,8 @@ class Trace:
         """Brief looks have a smaller budget, so that harmless holders leave enough for a leak that comes later."""
         if watch.satisfied or self.endless:
             return not watch.satisfied
+        if watch.is_overdue:
+            return self._wants_detail
         if watch.is_long:
             return self._allows(schedule.STORE_WATCH, self._watch_work)
         is_within_budget = watch.work < schedule.BRIEF_WATCH_WORK and self._allows(
@@ -153,6 +162,7 @@ class Trace:
     def close(self, cut_short: bool = False) -> None:
         if self.is_open:
             self._total_work += self.lines.work
+            self._first_work += self.lines.work * self._is_first
             self.source.stop()
             self._end_detail()
             self.watches, self._count_until = [], 0
@@ -190,13 +200,13 @@ class Trace:
             self.statements.last_zero_grad = ()
 
     def _forward_step_ended(self, loop: LoopState) -> None:
-        """A long loop with no backward has shown its detail. What is left of the budget goes on counting its steps."""
+        """A long loop with no backward has shown its detail. For a while longer its steps are counted."""
         stretch = (self._number, self.lines.backwards)
         if stretch != self._stretch:
             self._stretch, self._forward_steps = stretch, Counter()
         self._forward_steps[loop.index] += 1
         if self._forward_steps[loop.index] == schedule.FORWARD_TRACED_STEPS and self._wants_detail and not self.endless:
-            self._count_until = self._detail_until
+            self._count_until = min(self._detail_until, self.lines.work + schedule.COUNTING_WORK)
             self._end_detail()
 
     def step_ended(self, loop: LoopState) -> None:

@@ -56,7 +56,7 @@ class Cycles(Probe):
         earlier, self._amount = self._amount, max(self._amount or 0, search.amount)
         # Some such tensors are always there, on the interpreter's stack or in a data loader's queue.
         least = max(rise / 2, thresholds.MARKED_BYTES) if earlier is None else _FURTHER_RISE * earlier + _LEAST_RISE / 2
-        if search.amount >= least:
+        if search.amount >= max(least, thresholds.NOTABLE_BYTES / 2):
             self._search(search, taken)
         elif earlier is not None and search.amount <= earlier:
             self._next_rise[loop.index] = _FURTHER_RISE_AFTER_NO_NEWS * rise

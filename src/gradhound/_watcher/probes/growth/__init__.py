@@ -23,7 +23,7 @@ class Growth(Probe):
 
     def census_taken(self, taken: LoopCensus) -> bool:
         loop, trace = taken.loop, self.run.trace
-        gained = self._holders.compare(loop, taken.census)
+        gained = [each for each in self._holders.compare(loop, taken.census) if each.has_news]
         for holder in gained:
             if loop.comprehension and loop.comprehension.is_at(holder.route):
                 holder.watch.note(loop.site)
@@ -32,6 +32,10 @@ class Growth(Probe):
         trace.keep_watches({each.watch for each in self._holders if not each.has_gone_quiet})
         self._publish(loop)
         return bool(gained)
+
+    def loop_turned(self, loop: LoopState) -> None:
+        for holder in self._holders if self.run.trace.watches else ():
+            holder.watch.is_overdue = holder.loop.steps > holder.watch_until
 
     def before_backward(self, call: BackwardCall, frame: FrameType) -> None:
         if call.walk is not None and not call.facts.creates_graph:

@@ -172,7 +172,7 @@ def _growth(entry: Entry, before: Measure, now: Measure, carriers: Carriers) -> 
         (length or 0) >= _MANY_ITEMS
         and not new.graph_tensors
         and now.length == before.length
-        and entry.via[1] != "params"
+        and not _is_of_weights(entry)
     ):
         is_larger = sum(new.own.values()) - sum(old.own.values()) > _ITEM_GAIN_BYTES
         if new.tensors > old.tensors and is_larger:
@@ -182,6 +182,11 @@ def _growth(entry: Entry, before: Measure, now: Measure, carriers: Carriers) -> 
             "collection" if new.tensors > old.tensors or new.nodes > old.nodes or host_gain > _NOTABLE_BYTES else None
         )
     return None
+
+
+def _is_of_weights(entry: Entry) -> bool:
+    """An optimizer's group or its list, in which gradients come and go."""
+    return entry.via[1] == "params" or (type(entry.value) is dict and "params" in entry.value)
 
 
 def _is_longer(before: Measure, now: Measure) -> bool:

@@ -36,7 +36,9 @@ _MOST_SIZES = 32
 _MOST_WITNESSES = 8
 _INSPECTIONS = 4
 _HEAVIEST_SITES = 6
-_WATCHED_RISE_BYTES = 32 * 1024
+_WATCHED_RISE_BYTES = thresholds.NOTABLE_BYTES // 4
+_LEAST_GROWING_TENSOR_BYTES = 16 * 1024
+_BRIEF_WATCH_STEPS = 4
 _LINK_SHARE = 0.2  # the additions that join independent batches save next to nothing
 
 
@@ -51,6 +53,8 @@ class GrowingHolder:
         self.sizes = [first]
         self.gains = 0
         self.watch = StoreWatch(self.route, by_length)
+        self.watch_until = 0  # a step of its loop
+        self.has_news = False  # its latest gain is a reason to look closer
         self.use: Use | None = None
         self.awaits_backward = False
         self.weights: set[int] = set()
@@ -72,7 +76,8 @@ class GrowingHolder:
         self._reached: set[int] = set()
         self._last_added: set[int] = set()
         self._last_weights: set[int] = set()
-        self._inspections = 0
+        self._inspections = self._largest_bytes = 0
+        self._before_last_gain = 0  # the step of the census that came before it
 
     @property
     def is_pending(self) -> bool:
@@ -115,7 +120,20 @@ class GrowingHolder:
             self._describe(entry, heads, members, census)
             if heads and self._inspections < _INSPECTIONS:
                 self._inspect_graphs([census.heads[each] for each in heads])
+        if size.gained:
+            self._note_gain(size)
+
+    def _note_gain(self, size: Size) -> None:
+        """A variable that takes batches of many sizes gains at every other census, and seldom sets a record."""
+        now, before = rough_bytes(size), self._largest_bytes
+        self._largest_bytes = max(now, before)
+        is_steady = self.sizes[-2].gained  # as a buffer is that was emptied, and fills again
+        self.has_news = self.shape != "tensor" or (now > _LEAST_GROWING_TENSOR_BYTES and (now > before or is_steady))
         self.watch.is_long = _deserves_long_watch(self.sizes, has_mark=bool(self._facts.mark))
+        # Two stores fell within this span, or one since the loop began. Two more should come in twice as long.
+        span, self._before_last_gain = size.step - self._before_last_gain, self.sizes[-2].step
+        self.watch_until = size.step + _BRIEF_WATCH_STEPS + 2 * span * self.watch.is_long
+        self.watch.is_overdue = False
 
     def _choose_witnesses(self, step: int, heads: list[Entry], members: list[Entry], census: Census) -> None:
         tag = tagging.tag_of(census.heads[heads[-1]]) if heads else None

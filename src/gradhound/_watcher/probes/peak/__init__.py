@@ -38,6 +38,7 @@ _AT_ENDS, _INSIDE, _OVER_BUDGET = 1.03, 1.15, 1.4
 _PYTHON_GROWTH = 0.25  # while loading, a smaller rise is not worth a count
 _IDLE_CHECK_STEPS, _MOST_IDLE_CHECKS = 3, 24
 _DEAR_SEARCH = 20_000  # objects, after which long containers are sampled more thinly
+_CLOSE_LOOKS = 32
 _IN_MODEL = ("forward", "evaluation")
 
 
@@ -64,12 +65,13 @@ class Peaks(Probe):
         self._host = HostMeter(self._allocators.host, self._sampled_moment)
         self._is_deep, self._allowance = self._ledger is not None, sampling.ALLOWANCES[0]
         self._idle, self._idle_checks = IdleVariables(run.user), 0
+        self._close_looks = _CLOSE_LOOKS
         self._backwards = 0  # at the last look
         self._phases_seen: set[Phase] = {"loading", "between-steps"}
         self._sampled: tuple[Phase, int] = ("loading", 0)  # the latest phase known, and the count of backwards then
         self._written: dict[str, Peak] = {}
-        self._reading_seconds = self._counting_seconds = 0.0
-        self._started = time.monotonic()
+        self._reading_seconds = self._counting_seconds = self._small_counting_seconds = 0.0
+        self._allows = run.loops.clock.allows
 
     def counts_exactly(self) -> None:
         self._is_deep = True
@@ -127,10 +129,13 @@ class Peaks(Probe):
         self._host.calibrate(total, found, has_seen_all=True)
         phases: tuple[Phase, Phase] = ("forward", "backward") if taken.loop.calls_backward else (self.run.phase,) * 2
         look = _Look(taken.frame, *phases)
-        if (found < LEAST_SAMPLED_BYTES or not self._is_sampling) and account.is_fuller(found, phases, _AT_ENDS):
+        factor = _AT_ENDS if self._allows(schedule.SMALL_PEAK_COUNT, self._small_counting_seconds) else _OVER_BUDGET
+        if (found < LEAST_SAMPLED_BYTES or not self._is_sampling) and account.is_fuller(found, phases, factor):
+            began = time.thread_time()
             with self.run.censuses.outside_budget():
                 account.keep(count := self._count(taken.census, look, HOST, found, []), phases)
             account.note(Moment(count.level, look.ended, taken.loop.site, taken.loop.steps))
+            self._small_counting_seconds += time.thread_time() - began
         return False
 
     def records(self, frame: FrameType) -> Iterator[Record]:
@@ -179,8 +184,8 @@ class Peaks(Probe):
         if look.begun not in self._phases_seen:
             self._phases_seen.add(look.begun)
             self._host.expect_news()
-        is_affordable = schedule.PEAK_READING.allows(self._reading_seconds, time.monotonic() - self._started)
-        if not (is_affordable or self._is_deep or self._host.has_news or look.is_last):
+            self._close_looks = _CLOSE_LOOKS
+        if not (self._is_deep or self._host.has_news or look.is_last or self._can_afford_reading()):
             return
         began = time.thread_time()
         readings = (self._ledger or self._counters).read()
@@ -200,6 +205,12 @@ class Peaks(Probe):
         for device, level in counted.items():
             self._note(device, moment._replace(size=level, phase=look.ended), look.frame)
 
+    def _can_afford_reading(self) -> bool:
+        """A small program is read closely only where a phase is new, since it may be large in that one."""
+        self._close_looks -= 1
+        is_close = self._close_looks >= 0 or not self._is_sampling or self._is_large
+        return self._allows(schedule.PEAK_READING if is_close else schedule.SMALL_PEAK_READING, self._reading_seconds)
+
     def _note(self, device: str, moment: Moment, frame: FrameType) -> None:
         if self._accounts[device].is_new_high(moment):
             lines = self.run.trace.lines  # which is still at the line that has just run
@@ -214,10 +225,10 @@ class Peaks(Probe):
         least = max(LEAST_SAMPLED_BYTES, is_loading * _PYTHON_GROWTH * self._host.besides_tensors)
         if self._has_host_meter(device) and not self._host.is_logged and level < least:
             return False
-        spent, elapsed = self._counting_seconds, time.monotonic() - self._started
-        if not (schedule.DEEP_PEAK_COUNT if self._is_deep else schedule.RARE_PEAK_COUNT).allows(spent, elapsed):
+        spent = self._counting_seconds
+        if not self._allows(schedule.DEEP_PEAK_COUNT if self._is_deep else schedule.RARE_PEAK_COUNT, spent):
             return False
-        is_sparing = is_loading or not (self._is_deep or schedule.PEAK_COUNT.allows(spent, elapsed))
+        is_sparing = is_loading or not (self._is_deep or self._allows(schedule.PEAK_COUNT, spent))
         return account.is_fuller(
             level, look.phases, _OVER_BUDGET if is_sparing else _INSIDE if look.is_inside else _AT_ENDS
         )
