@@ -1,4 +1,4 @@
-"""A job as people leave them running: a library's model, loader workers, an evaluation and a checkpoint in each epoch."""
+"""A long job: a library's model, loader workers, and an evaluation and a checkpoint in each epoch."""
 
 import os
 import sys

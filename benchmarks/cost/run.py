@@ -22,6 +22,9 @@ PROGRAMS = Path(__file__).resolve().with_name("programs")
 LONG_JOB = Path(__file__).resolve().with_name("long_job.py")
 TOOLS = ["plain", "gradhound", "numerics", "memray", "detect_anomaly"]
 TURN_SECONDS = 0.1
+# With two cores or more, importing torch starts a thread, after which glibc's locks cost about 1% of a small model's
+# step. Held to one core it starts none, and the plain run would be faster than any user's.
+A_THREAD = "import threading; threading.Thread().start()"
 ONE_STEP = """
 import importlib.machinery, time
 run_module = importlib.machinery.SourceFileLoader.exec_module
@@ -45,7 +48,8 @@ def start(tool, folder, *arguments, script=WORKLOAD, core=None):
     command += ["--anomaly"] * (tool == "detect_anomaly")
     pin = None if core is None else lambda: os.sched_setaffinity(0, {core})
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return subprocess.Popen(command, text=True, preexec_fn=pin, **pipes)
+    path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(command, text=True, preexec_fn=pin, env={**os.environ, "PYTHONPATH": path}, **pipes)
 
 
 def figures(process, already_read=""):
@@ -199,6 +203,7 @@ def main():
     compileall.compile_dir(Path(importlib.util.find_spec("gradhound").origin).parent, quiet=1)
     for part in options.parts or usual:
         with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "sitecustomize.py").write_text(A_THREAD)
             parts[part](options, folder)
 
 

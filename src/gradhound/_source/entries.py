@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Iterator, Sequence
 
 from gradhound._source import syntax
@@ -47,7 +48,8 @@ def _adds_one(statement: ast.stmt) -> bool:
     )
 
 
-def may_use_every_entry(files: Sequence[str], name: str, field: object = None) -> bool:
+@functools.lru_cache(maxsize=64)
+def may_use_every_entry(files: tuple[str, ...], name: str, field: str | None = None) -> bool:
     """As an ensemble uses its models. False if the source only fills `name`, reports on it, and picks one entry.
 
     `field` is the key or attribute of an entry that leads to what matters, if it has a name."""

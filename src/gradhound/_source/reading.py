@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
 
 from gradhound._source.statements import statements_of
 
@@ -10,7 +10,8 @@ _DRAWING = frozenset({"sample", "choice", "choices", "shuffle", "randrange"})
 _RANDOM_INDEX = frozenset({"randint", "randperm", "integers", "permutation", "multinomial"})
 
 
-def draws_entries(files: Iterable[str], name: str) -> bool:
+@functools.lru_cache(maxsize=64)
+def draws_entries(files: tuple[str, ...], name: str) -> bool:
     """As a replay buffer is read."""
     statements = [each for file in files for each in statements_of(file)]
     indexing = (each for each in statements if each.calls & _RANDOM_INDEX)
@@ -19,5 +20,6 @@ def draws_entries(files: Iterable[str], name: str) -> bool:
     )
 
 
-def calls_any(files: Iterable[str], *names: str) -> bool:
+@functools.lru_cache(maxsize=16)
+def calls_any(files: tuple[str, ...], *names: str) -> bool:
     return any(not each.calls.isdisjoint(names) for file in files for each in statements_of(file))

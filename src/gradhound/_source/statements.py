@@ -120,10 +120,11 @@ def statements_of(file: str) -> Iterator[Statement]:
     return _source_file(file).all()
 
 
-def statements_with(text: str, file: str) -> list[Statement]:
+@functools.lru_cache(maxsize=1024)
+def statements_with(text: str, file: str) -> tuple[Statement, ...]:
     """Reading every statement of a large library takes seconds."""
     lines = [number for number, line in enumerate(files.source_lines(file), 1) if text in line or not line.isascii()]
-    return list({each.first: each for line in lines if (each := statement_at(file, line))}.values())
+    return tuple({each.first: each for line in lines if (each := statement_at(file, line))}.values())
 
 
 @functools.lru_cache(maxsize=64)

@@ -23,6 +23,7 @@ _MOST_BACKWARDS = 256
 _TICKS_REPLAYED = 12  # enough to show which loops take turns
 _TAG_MALLOC_BYTES = 96
 _COUNTED_RUNS = 2
+_FOLLOWER_GAPS = 4  # readings that a loop skips when another, in step with it, takes them
 _BACKWARD_KINDS = ("backward", "grad")
 
 
@@ -170,7 +171,9 @@ class Loops:
     def recent_backwards(self, most: int = _MOST_BACKWARDS) -> list[Backward]:
         calls: list[Backward] = []
         following = self.backwards + 1
-        for entry in reversed(list(self.backward_log)):
+        # The last alone needs no copy, which guards against another thread's appending.
+        log = [self.backward_log[-1]] if most == 1 and self.backward_log else list(self.backward_log)
+        for entry in reversed(log):
             repeats = range(max(1, following - entry[0]))  # threads may have logged out of order
             calls += [_backward(entry, repeat) for repeat in repeats[::-1][: most - len(calls)]]
             following = entry[0]
@@ -207,6 +210,8 @@ class Loops:
             memory.add_sample(loop.steps, self.allocated())
             self._spent += time.thread_time() - began
         memory.next_sample = schedule.next_sample(loop.steps, elapsed, memory.rise, is_established)
+        if loop.steps > schedule.EARLY_STEPS and self.follows_another(loop):
+            memory.next_sample += _FOLLOWER_GAPS * (memory.next_sample - loop.steps)
 
     def allocated(self) -> Bytes:
         allocated = self.allocators.allocated()

@@ -66,6 +66,8 @@ class RunClock:
         return min(time.monotonic() - self._began[0], time.process_time() - self._began[1])
 
     def allows(self, budget: Budget, spent: float) -> bool:
+        if not budget.allows(spent, time.monotonic() - self._began[0]):  # which needs no system call
+            return False
         return spent <= budget.allowance or budget.allows(spent, self.seconds())
 
 

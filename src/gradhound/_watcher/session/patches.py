@@ -38,7 +38,8 @@ class Patches:
             attempt(events.optimizer_built, frame, optimizer)
 
         def module_copied(frame: FrameType, module: nn.Module, *_: Any) -> None:
-            attempt(events.module_copied, frame, module)
+            if torch_api.own_parameters(module):
+                attempt(events.module_copied, frame, module)
 
         def workers_started(frame: FrameType, key: int, pids: tuple[int, ...]) -> None:
             attempt(events.workers_started, frame, pids)

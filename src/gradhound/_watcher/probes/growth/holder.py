@@ -72,7 +72,7 @@ class GrowingHolder:
         self._user = user
         self._library_files = libraries.files_around(entry, user)
         self._example_name = ""
-        self._models: list[object] = []  # for each model in it, the field of its entry that leads to it
+        self._models: list[str | None] = []  # for each model in it, the field of its entry that leads to it
         self._reached: set[int] = set()
         self._last_added: set[int] = set()
         self._last_weights: set[int] = set()
@@ -217,17 +217,17 @@ class GrowingHolder:
             self._facts = replace(self._facts, built_by=tuple(map(line_of, spots)))
 
     def record(self) -> Holding:
-        sites, inferred, user_files = self.watch.sites(), False, self._user.files
+        sites, inferred, user_files = self.watch.sites(), False, tuple(self._user.files())
         if self.shape == "chain" and self._facts.made:  # `for state in steps():` only receives it
             sites = [site for site in sites if not ((each := statement_at(*site[-1][:2])) and each.is_loop)]
         if not sites or _only_calls_backward(sites[0]):  # a hook on a device thread stores unseen
-            guesses = sites_in_source(last_name(self.route), user_files())
+            guesses = sites_in_source(last_name(self.route), user_files)
             if not guesses and self._example_name:  # as in `item.value = x`, for each item of a list
-                guesses = sites_in_source(self._example_name, user_files(), rebinding=True)
+                guesses = sites_in_source(self._example_name, user_files, rebinding=True)
             guesses = [each for each in guesses if not is_in_constructor(*each[-1][:2])] or guesses
             if len(guesses) == 1:
                 sites, inferred = guesses, True
-        if self._decorator and self._decorator[0] in user_files() and not self.sizes[-1].graph_tensors:
+        if self._decorator and self._decorator[0] in user_files and not self.sizes[-1].graph_tensors:
             sites, inferred = [(*(sites[0] if sites else ()), self._decorator)], False  # the line that sets no bound
         statement = statement_at(*sites[0][-1][:2]) if sites else None
         is_large = rough_bytes(self.sizes[-1]) >= thresholds.MARKED_BYTES  # and so worth reading all the source
@@ -238,9 +238,9 @@ class GrowingHolder:
             store_inferred=inferred,
             feeds_itself=bool(statement and statement.feeds_itself),
             is_updated_in_place=bool(statement and not statement.assigns and any(map(is_in_place, statement.calls))),
-            may_be_sampled=not is_large or reading.draws_entries(user_files(), last_name(self.route)),
+            may_be_sampled=not is_large or reading.draws_entries(user_files, last_name(self.route)),
             may_be_read=not (is_large and self._facts.owner)
-            or reading.calls_any(user_files(), "compute", "reset", "log", "log_dict"),
+            or reading.calls_any(user_files, "compute", "reset", "log", "log_dict"),
             idle_models=self._idle_models() if is_large else 0,
             each=entries.loop_variable(sites[0], self.loop.site) if sites and self.shape == "collection" else "",
             use=self.use,
@@ -251,7 +251,7 @@ class GrowingHolder:
     def _idle_models(self) -> int:
         if len(self._models) < thresholds.PILED_MODELS:
             return 0
-        files = [*self._user.files(), *self._library_files]
+        files = (*self._user.files(), *self._library_files)
         return 0 if entries.may_use_every_entry(files, last_name(self.route), self._models[0]) else len(self._models)
 
     def _library(self, statement: Statement | None) -> Library | None:
@@ -263,15 +263,16 @@ class GrowingHolder:
         )
 
 
-def _model_fields(holder: Entry, members: list[Entry]) -> list[object]:
+def _model_fields(holder: Entry, members: list[Entry]) -> list[str | None]:
     """One for each of the holder's entries that has a model. A model's own list of layers has none."""
     if any(passive.is_a(each.value, nn.Module) for each in holder.lineage()):
         return []
-    fields: dict[Entry, object] = {}
+    fields: dict[Entry, str | None] = {}
     for member in members:
         if member is not holder and passive.is_a(member.value, nn.Module):  # nearest first, so no layer comes first
             item, *inner = [each for each in member.lineage() if each.depth > holder.depth][::-1]
-            fields.setdefault(item, inner[0].via[1] if inner and type(inner[0].via[1]) is str else None)
+            field = inner[0].via[1] if inner else None
+            fields.setdefault(item, field if type(field) is str else None)
     return list(fields.values())
 
 
