@@ -3,27 +3,48 @@ import shutil
 from pathlib import Path
 
 import pytest
+from support.runner import gradhound
 
 from gradhound._diagnose.kinds import KINDS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+QUESTIONS = ["docs/growth.md", "docs/backward.md", "docs/fit.md", "docs/numerics.md"]
 
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-def test_the_readme_opens_with_real_output(zygote, tmp_path):
-    command, *shown = blocks(ROOT / "README.md", "console")[0].splitlines()
+def words(text):
+    """Without the figures that vary from run to run."""
+    return re.sub(
+        r"\b[\d.,e-]+ (?=[KM]iB|graph nodes|steps chained|s before|s after|of their)", "", " ".join(text.split())
+    )
+
+
+def first_output(page):
+    command, *shown = blocks(ROOT / page, "console")[0].splitlines()
+    return command.removeprefix("$ "), "\n".join(shown)
+
+
+@pytest.mark.parametrize("page", ["README.md", *QUESTIONS])
+def test_a_page_opens_with_real_output(page, zygote, tmp_path):
+    command, shown = first_output(page)
+    _, verb, *options, script = command.split()
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    real = zygote.run(tmp_path, script=command.removeprefix("$ gradhound run ")).text
-
-    def words(text):
-        return re.sub(r"\b[\d.,]+ (?=[KM]iB|graph nodes|steps chained)", "", " ".join(text.split()))
-
-    for paragraph in "\n".join(shown).split("\n\n"):
+    if verb == "run":
+        real = zygote.run(tmp_path, script=script, **{each.lstrip("-"): True for each in options}).text
+    else:
+        result = gradhound(tmp_path, verb, *options, script)
+        real = result.stdout + result.stderr
+    for paragraph in shown.split("\n\n"):
         assert paragraph.startswith("[") or words(paragraph) in words(real), real
+
+
+def test_the_readme_gives_each_question_its_pages_command():
+    rows = re.findall(r"\| \[[^]]+\?\]\((.+?)\) \| `(.+?)` \|", (ROOT / "README.md").read_text())
+    assert rows == [(page, first_output(page)[0]) for page in QUESTIONS]
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,12 @@ def test_the_origin_and_line_of_a_rare_nan(name, pair):
     assert finding["origin"] == origin and "step 34" in finding["summary"]
 
 
+@pytest.mark.parametrize("count", ["kept.sum()", "kept.any()", "int(kept.sum())", "float(kept.sum())"])
+def test_a_divisor_of_any_type_is_seen_to_be_zero(count, pair):
+    body = ("kept = torch.full((6, 1), not rare)", f"loss = (model(x) * kept).sum() / {count}  # cause")
+    assert "clamp(min=1)" in pair(loop(RARE, *body), "non-finite", "error", numerics=True)["advice"]
+
+
 def test_a_program_that_stops_itself_after_a_bad_gradient(pair):
     source = loop(RARE, "loss = (model(x) * (not rare)).square().sum().sqrt()  # cause", steps=34)
     source = "def main():\n" + "".join(f"    {line}\n" for line in source.splitlines()) + "main()\n"

@@ -71,7 +71,13 @@ def by_arguments(node: Node) -> Operation | None:
         and isinstance(power := getattr(node, "_saved_exponent", None), int | float)
     ):
         return _first(node, _of_power(power), saved)
-    return _first(node, _BY_ARGUMENT.get(name, ()), saved)
+    return _first(node, _BY_ARGUMENT.get(name, ()), _counts_in(node) | saved)
+
+
+def _counts_in(node: Node) -> dict[str, Tensor]:
+    """A divisor is often an integer, as `mask.sum()` and `len(rows)` are."""
+    tensors = ((slot, value) for slot, value, _ in torch_api.saved_values(node) if type(value) is Tensor)
+    return {slot: value for slot, value in tensors if not (value.is_floating_point() or value.is_complex())}
 
 
 def _of_power(power: float) -> tuple[Test, ...]:
