@@ -193,7 +193,7 @@ def main():
     parser.add_argument("--workloads", nargs="+", default=["transformer", "mlp", "agent", "leak", "replay"])
     parser.add_argument("--programs", nargs="+", help="names in programs/; by default all")
     parser.add_argument("--longer", type=float, default=1, help="multiplies the length of each of the programs")
-    parser.add_argument("--epochs", type=int, default=40, help="of the long job")
+    parser.add_argument("--epochs", type=int, default=35, help="of the long job")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     parser.add_argument("--core", type=int, default=min(os.sched_getaffinity(0)))
     parser.add_argument("--device", default="cpu", help="for `steps`")

@@ -44,6 +44,12 @@ def test_a_loss_that_does_not_split_stays_whole_and_costs_no_wrong_trial(loss, f
     assert "checkpoint(model, part" in result.patch and "backward()" not in "".join(result.added)
 
 
+def test_a_function_is_judged_by_what_it_is_and_not_by_its_name(patched):
+    source = MLP + "def checkpoint(rows):\n    return torch.cat([model(rows), rows.new_ones(len(rows), 1)], 1)\n"
+    added = patched(source, 10, BATCH + "loss = checkpoint(x).mean(0).square().sum()")
+    assert "split(" in added
+
+
 def test_dropout_is_recomputed_and_micro_batches_are_shown_beside_it(fit):
     source, body = BLOCKS.format(middle="nn.Dropout(0.1)"), BATCH + "loss = F.cross_entropy(model(x), y)"
     exact = fit(source, 30, body)

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 Phase = Literal["forward", "no-graph", "backward", "optimizer"]
 Container = Literal["tensor", "dict", "tuple", "list", "namedtuple", "other"]
 RESULT, RECEIVER = "<result>", "<receiver>"
+TORCH_FUNCTION, CHECKPOINT = "<torch>", "<checkpoint>"  # in place of the classes of what is called
 
 
 class View(NamedTuple):

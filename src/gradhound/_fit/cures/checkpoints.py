@@ -18,6 +18,7 @@ from gradhound._fit.outline import Outline, names_written, outlines
 from gradhound._fit.program import Program, Run, Site
 from gradhound._fix.code import Code
 from gradhound._source import syntax
+from gradhound._trial.timeline import CHECKPOINT, TORCH_FUNCTION
 
 _WRAPPERS = {"torch.DistributedDataParallel", "torch.FSDPModule", "torch.FullyShardedDataParallel"}
 _HAS_OWN_SWITCH = "transformers.GradientCheckpointingLayer"
@@ -81,9 +82,9 @@ def recomputing(
 
 def _of_call(program: Program, site: Site) -> Iterator[Cure]:
     code, call, runs = site
-    if not can_recompute(runs) or not runs[0].outputs or syntax.root_name(call.func) in ("torch", "F"):
-        return
     classes, statement = runs[0].span.classes, code.statement_of(call)
+    if not can_recompute(runs) or not runs[0].outputs or TORCH_FUNCTION in classes or CHECKPOINT in classes:
+        return
     is_module = "torch.Module" in classes and "<method>" not in classes
     if is_stateless(runs):
         yield recomputing(

@@ -17,7 +17,7 @@ from gradhound._fit.splitting import Splitting, splittings
 from gradhound._fix.candidate import Change
 from gradhound._fix.code import Code
 from gradhound._source import syntax
-from gradhound._trial.timeline import RESULT
+from gradhound._trial.timeline import CHECKPOINT, RESULT
 
 
 class _Chunked(NamedTuple):
@@ -30,7 +30,7 @@ class _Chunked(NamedTuple):
 
 def cures(program: Program) -> Iterator[Cure]:
     for code, call, runs in program.sites():
-        if syntax.called_name(call) == "checkpoint":  # its first argument is no batch
+        if CHECKPOINT in runs[0].span.classes:  # its first argument is no batch
             continue
         if not syntax.is_path(call.func) or (
             "torch.DistributedDataParallel" in runs[0].span.classes and _has_graph(runs)

@@ -9,12 +9,13 @@ import threading
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
-from types import FrameType, MethodType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from gradhound._trial.timeline import RECEIVER, RESULT, Span, Value
+from gradhound._trial.timeline import CHECKPOINT, RECEIVER, RESULT, TORCH_FUNCTION, Span, Value
 from gradhound._trial.unbacked.described import value_of
 from gradhound._trial.unbacked.ledger import Ledger
 from gradhound._trial.unbacked.marks import Mark
@@ -161,6 +162,10 @@ class Spans:
                 span.classes = ("<method>",) * is_method + _classes(owner)
                 with contextlib.suppress(TypeError):
                     span.callee = weakref.ref(owner)
+            elif owner is checkpoint:
+                span.classes = (CHECKPOINT,)
+            elif type(owner) in (FunctionType, BuiltinFunctionType) and _package_of(owner) == "torch":
+                span.classes = (TORCH_FUNCTION,)
         return function
 
     def argument(self, number: int, name: str, value: T) -> T:
@@ -187,8 +192,12 @@ class Spans:
             self._idle[span.number] = 0
 
 
+def _package_of(definition: Any) -> str:
+    return str(definition.__module__).partition(".")[0]
+
+
 def _classes(owner: object) -> tuple[str, ...]:
-    return tuple(f"{each.__module__.partition('.')[0]}.{each.__name__}" for each in type(owner).__mro__[:-1])
+    return tuple(f"{_package_of(each)}.{each.__name__}" for each in type(owner).__mro__[:-1])
 
 
 def _field(owner: object, key: str) -> object:
