@@ -36,6 +36,20 @@ for _ in range(1000): library["step"](closure)
     assert looked < 400
 
 
+def test_an_optimizer_for_each_client_soon_takes_the_fast_path(watch):
+    result = watch(f"""{COUNTING}
+seen, learn = [], watcher.events.fast_path.learn
+watcher.events.fast_path.learn = lambda owner, *rest: (seen.append(type(owner).__name__), learn(owner, *rest))
+del opt
+for client in range(1000):
+    local = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(2):
+        local.zero_grad(); model(torch.randn(4, 8)).sum().backward(); local.step()
+print(watcher.run.optimizers.steps, seen.count("OptimizerState") < 300)
+""")
+    assert (result.stdout.splitlines()[0], result.alarms) == ("2000 True", []), result.stdout + result.text
+
+
 def test_another_loops_steps_do_not_make_a_step_unusual(effort):
     _, traced = effort("""
 for step in range(1, 1001):

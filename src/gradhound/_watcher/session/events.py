@@ -232,7 +232,7 @@ class Events:
             probe.backward_failed(call, frame, error)
 
     def optimizer_built(self, frame: FrameType, optimizer: Optimizer) -> None:
-        self.run.optimizers.state_of(optimizer, self.run.user.site_of(frame))
+        self.fast_path.inherit(self.run.optimizers.state_of(optimizer, self.run.user.site_of(frame)))
         self.when_to_trace.expect_forward(frame)
 
     def optimizer_steps(self, frame: FrameType, optimizer: Optimizer, done: bool) -> None:

@@ -65,6 +65,14 @@ class FastPath:
             others = [each for each in known if each[0] is not owner or each[1] != calls]
             known[:] = [(owner, calls, site), *others[: _MOST_STACKS - 1]]
 
+    def inherit(self, new: OptimizerState) -> None:
+        """Each client or trial may build its own optimizer. Once no probe asks for theirs, nor will any for this."""
+        for state, calls, site in self._steps[:1]:
+            if new.built and state.built == new.built and state.is_fast_until == sys.maxsize:
+                new.is_fast_until = sys.maxsize
+                self._steps[: state.life() is None] = [(new, calls, site)]
+                del self._steps[_MOST_STACKS:]
+
     def around_backward(self, original: Function, events: StepEvents) -> Function:
         def run_backward(outputs: Any, *options: Any, **keywords: Any) -> Any:
             read: BackwardCall | None

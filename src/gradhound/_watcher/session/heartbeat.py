@@ -84,14 +84,17 @@ def _beat(stop: _thread.LockType, done: _thread.LockType, task: list[str], sampl
     if hasattr(signal, "pthread_sigmask"):  # a signal delivered here would not wake the main thread
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     next_tick = next_sample = time.monotonic() + _INTERVAL_SECONDS
-    while not stop.acquire(timeout=max(0, min(next_tick, next_sample) - time.monotonic())):
+    is_sampling_often = False  # otherwise a sample waits for a tick, as waking is most of the cost
+    while not stop.acquire(
+        timeout=max(0, min(next_tick, next_sample if is_sampling_often else next_tick) - time.monotonic())
+    ):
         now, is_wanted = time.monotonic(), False
         if now >= next_sample:
             try:
                 pause, is_wanted = sample()
             except Exception:  # the program changed something under it, and only this sample is lost
                 pause = _INTERVAL_SECONDS
-            next_sample = now + pause
+            next_sample, is_sampling_often = now + pause, pause < _INTERVAL_SECONDS
         if now >= next_tick or is_wanted:
             next_tick = now + _INTERVAL_SECONDS
             if not _TICK.waiting:
