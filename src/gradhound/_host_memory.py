@@ -48,6 +48,20 @@ class ControlGroup(NamedTuple):
         return figures_in(self.folder / "memory.events").get(b"oom", 0)
 
 
+class KillCounts(NamedTuple):
+    """Processes killed so far for lack of memory."""
+
+    machine: int
+    by_group: dict[ControlGroup, int]
+    times_at_limit: dict[ControlGroup, int]
+
+
+def kill_counts(root: Path = Path("/")) -> KillCounts:
+    groups = [each for each in control_groups(root) if each.in_use is not None]
+    machine = figures_in(root / "proc/vmstat").get(b"oom_kill", 0)
+    return KillCounts(machine, {each: each.kills for each in groups}, {each: each.times_at_limit for each in groups})
+
+
 def figures_in(file: Path) -> dict[bytes, int]:
     """Of the kernel's files with a name and a number on each line."""
     lines = (line.split() for line in files.read(file).splitlines())

@@ -6,6 +6,7 @@ from support.runner import gradhound, write_program
 from gradhound._capture.evidence import Evidence
 from gradhound._capture.records import Exit, Process
 from gradhound._diagnose.verdict import verdict_on
+from gradhound._host_memory import kill_counts
 from gradhound._launch.kills import KillWatch
 
 GIB = 2**30
@@ -30,7 +31,7 @@ def watch_of(root, group, version):
         f"{folder}/{'memory.limit_in_bytes' if version == 1 else 'memory.max'}": str(8 * GIB),
         f"{folder}/memory.stat": f"{'total_rss' if version == 1 else 'anon'} {7 * GIB}\nfile {GIB}\n",
     })  # fmt: skip
-    watch = KillWatch(1, root)
+    watch = KillWatch(1, kill_counts(root), root)
     watch.read()
 
     def kill(at_limit):

@@ -23,7 +23,7 @@ from gradhound._cli.outputs import status_for as status_for
 from gradhound._diagnose.verdict import Verdict, verdict_on
 from gradhound._errors import GradhoundError
 from gradhound._launch import folders
-from gradhound._launch.kills import KillWatch
+from gradhound._launch.kills import KillWatch as KillWatch
 from gradhound._report.notices import Notices
 
 _NO_TORCH = "the program never imported torch"

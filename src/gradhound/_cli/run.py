@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -20,8 +21,8 @@ from gradhound._cli.common import (
     size,
 )
 from gradhound._config import config_for
+from gradhound._host_memory import kill_counts
 from gradhound._launch import folders, signals
-from gradhound._launch.kills import KillWatch
 from gradhound._launch.program import command_for, python
 from gradhound._launch.supervisor import supervise
 
@@ -90,9 +91,10 @@ def run(options: argparse.Namespace) -> int:
     settings = Settings(str(folder), os.getcwd(), tuple(program), os.getpid(), *limits, spare=str(spare))
     settings = settings._replace(numerics=options.numerics or config_for(Path.cwd()).numerics)
 
-    kills = KillWatch(os.getpid())
-    status = supervise(command, settings, lambda: _outcome().notifier(settings, ignore, kills))
-    verdict = _outcome().tell(options, settings, status, ignore, kills.explain(status), command[0] != python())
+    at_start = kill_counts()
+    kills = functools.cache(lambda: _outcome().KillWatch(os.getpid(), at_start))
+    status = supervise(command, settings, lambda: _outcome().notifier(settings, ignore, kills()))
+    verdict = _outcome().tell(options, settings, status, ignore, kills().explain(status), command[0] != python())
 
     if status < 0:
         signals.die_of(-status)
@@ -104,7 +106,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _outcome() -> Any:
-    """The diagnosis is slow to import, so that waits until the program has started."""
+    """The records and the diagnosis are slow to import, so that waits until the program has started."""
     from gradhound._cli import outcome
 
     return outcome

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from gradhound._capture.records import HostProcess, Kill
-from gradhound._host_memory import control_groups, figures_in
+from gradhound._host_memory import KillCounts, figures_in, kill_counts
 from gradhound._source import files
 
 _KILLED = (-9, 128 + 9)  # SIGKILL, which has no name on Windows. The second is how a shell passes it on
@@ -20,17 +20,12 @@ _WORKER_NAME = b"pt_data_worker"  # which torch gives it
 
 
 class KillWatch:
-    """Make it before the program starts. Without Linux's /proc it can only say "unknown"."""
+    """`at_start` is from before the program started. Without Linux's /proc it can only say "unknown"."""
 
-    def __init__(self, supervisor: int, root: Path = Path("/")) -> None:
-        self._supervisor, self._proc = supervisor, root / "proc"
-        self._groups = [each for each in control_groups(root) if each.in_use is not None]
-        self._at_start = {each: (each.kills, each.times_at_limit) for each in self._groups}
-        self._kills_at_start = self._all_kills()
+    def __init__(self, supervisor: int, at_start: KillCounts, root: Path = Path("/")) -> None:
+        self._supervisor, self._root, self._proc = supervisor, root, root / "proc"
+        self._at_start, self._groups = at_start, list(at_start.by_group)
         self._last, self._read_at = Kill("", "unknown"), time.monotonic()
-
-    def _all_kills(self) -> int:
-        return figures_in(self._proc / "vmstat").get(b"oom_kill", 0)
 
     def read(self) -> None:
         machine = figures_in(self._proc / "meminfo")
@@ -64,13 +59,13 @@ class KillWatch:
         own = self._groups[:1]
         # Where the group is the whole machine's or the whole login's, the victim may be someone else's.
         is_confined = any(each.limit and each.limit < 2**60 for each in self._groups)
-        has_victim = any(each.kills > self._at_start[each][0] for each in own)
+        has_victim = any(each.kills > self._at_start.by_group[each] for each in own)
         if status not in _KILLED and not (status and has_victim and is_confined):
             return None
         last = replace(self._last, seconds_before=round(time.monotonic() - self._read_at))
-        if not (has_victim if own else self._all_kills() > self._kills_at_start):
+        if not (has_victim if own else kill_counts(self._root).machine > self._at_start.machine):
             return last
-        full = next((each for each in self._groups if each.times_at_limit > self._at_start[each][1]), None)
+        full = next((each for each in self._groups if each.times_at_limit > self._at_start.times_at_limit[each]), None)
         if full is None:
             return replace(last, by="kernel")
         return replace(

@@ -24,10 +24,18 @@ def _attach(torch: object) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.stderr.write("gradhound: " + sys.executable + " is older than Python 3.11, and is not watched\n")
         return
-    _load_package()
-    from gradhound._launch.arrival import torch_imported
+    import gc
 
-    torch_imported(sys._getframe(2))
+    collects = gc.isenabled()
+    gc.disable()  # our imports would set off a collection of all of torch's objects
+    try:
+        _load_package()
+        from gradhound._launch.arrival import torch_imported
+
+        torch_imported(sys._getframe(2))
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _start_trial() -> None:
