@@ -100,3 +100,18 @@ rows[450].append(torch.ones(1))
 print(count(rows)[0])
 """)
     assert result.stdout.splitlines()[:2] == ["1 901 True True", "902"], result.stderr
+
+
+def test_a_count_of_the_peak_does_not_walk_graphs_that_save_nothing(watch):
+    result = watch("""
+    model, kept = nn.Linear(8, 8), []
+    for step in range(300):
+        loss = model(torch.randn(4, 8)).square().sum()
+        loss.backward()
+        kept.append(loss)
+    large = torch.ones(2**25)
+    model.eval()
+    print(sum(bool(each.grad_fn.metadata) for each in kept[-10:-1]))
+    """)
+    [peak] = result.report["peaks"]
+    assert (result.stdout, peak["bytes"]) == ("0\n", pytest.approx(2**27, rel=0.05))

@@ -199,3 +199,18 @@ def test_a_sample_of_unequal_tensors_does_not_raise_the_peak(deep, watch):
     for _ in range(2): net(torch.ones(2048)).sum().backward(); net.zero_grad()
     """
     assert peak_of(watch(source, deep=deep))["bytes"] == pytest.approx(64 * MIB, rel=0.05)
+
+
+@pytest.mark.parametrize(("kept", "is_tensors"), [("bytearray(2**18)", False), ("torch.ones(2**16)", True)])
+def test_a_leak_of_other_memory_is_not_taken_for_temporary_tensors(kept, is_tensors, watch):
+    """Either way, 750 MiB pile up."""
+    result = watch(f"""
+    from gradhound._watcher.runtime import schedule
+    spent = schedule.Budget(0, 0)  # as they are once the heap is large
+    schedule.FOLLOW_UP_CENSUS = schedule.PEAK_READING = schedule.SMALL_PEAK_READING = spent
+    model, kept = nn.Linear(256, 256), []
+    for step in range(3000):
+        model(torch.ones(256, 256)).sum().backward()
+        kept.append({kept})
+    """)
+    assert (peak_of(result)["bytes"] > 200 * MIB) == is_tensors

@@ -40,6 +40,7 @@ class Censuses:
     def __init__(self, user: CodeMap, graph: GraphReader, loops: Loops, emit: Callable[[Record], None]) -> None:
         self.library_roots: list[Root] = []  # variables of libraries that have been seen to hold tensors
         self.too_deep: set[int] = set()  # holders whose graphs are no longer walked
+        self.saving_nothing: set[int] = set()  # holders whose graphs grow, but keep no tensor
         self._user, self._graph, self._loops, self._emit = user, graph, loops, emit
         self._carriers: OrderedDict[LoopState, Carriers] = OrderedDict()
         self._allowances = list(sampling.ALLOWANCES)

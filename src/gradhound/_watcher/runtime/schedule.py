@@ -48,6 +48,7 @@ BRIEF_STORE_WATCH = Budget(0.1, 0.0002)
 SAMPLING = Budget(0.1, 0.001)
 WORKER_SAMPLING = Budget(0.3, 0.002)
 EARLY_SAMPLING = Budget(0.5, 0.005)
+FAST_SAMPLING = Budget(0.2, 0.002)  # around a new high, of which a leak has no end
 PEAK_READING = Budget(0.1, 0.001)
 SMALL_PEAK_READING = Budget(0.02, 0.0001)  # while no device has held much
 SMALL_PEAK_COUNT = Budget(0.02, 0.0002)

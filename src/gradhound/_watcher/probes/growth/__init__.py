@@ -30,6 +30,7 @@ class Growth(Probe):
             elif loop.kind != "layers" or holder.is_pending:
                 trace.watch_stores(holder.watch, taken.frame)
         trace.keep_watches({each.watch for each in self._holders if not each.has_gone_quiet})
+        self.run.censuses.saving_nothing = {each.key for each in self._holders if each.saves_nothing}
         self._publish(loop)
         return bool(gained)
 

@@ -85,6 +85,13 @@ class GrowingHolder:
         return self.use is None and self.sizes[-1].nodes > 0 and not self.sizes[-1].spent_nodes
 
     @property
+    def saves_nothing(self) -> bool:
+        """It collects graphs that backward has emptied. The newest may still be waiting for its own."""
+        before, now = self.sizes[-2:]
+        is_flat = sum(now.saved.values()) <= sum(before.saved.values())
+        return self.shape == "collection" and now.spent_nodes > before.spent_nodes > 0 and is_flat
+
+    @property
     def has_gone_quiet(self) -> bool:
         """It grew once, as warm-up does, and has had several censuses to do so again."""
         return self.gains < 2 and not any(size.gained for size in self.sizes[-3:])

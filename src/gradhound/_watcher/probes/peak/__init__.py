@@ -62,11 +62,13 @@ class Peaks(Probe):
         self._allocators = run.loops.allocators
         self._ledger = self._allocators.ledger
         self._counters = AcceleratorCounters(self._allocators)
-        self._host = HostMeter(self._allocators.host, self._sampled_moment)
+        self._host = HostMeter(self._allocators.host, self._sampled_moment, run.loops.clock)
         self._is_deep, self._allowance = self._ledger is not None, sampling.ALLOWANCES[0]
         self._idle, self._idle_checks = IdleVariables(run.user), 0
         self._close_looks = _CLOSE_LOOKS
         self._backwards = 0  # at the last look
+        self._most_found = 0  # on the host, between two statements
+        self._waits_for_hook = False
         self._phases_seen: set[Phase] = {"loading", "between-steps"}
         self._sampled: tuple[Phase, int] = ("loading", 0)  # the latest phase known, and the count of backwards then
         self._written: dict[str, Peak] = {}
@@ -82,6 +84,9 @@ class Peaks(Probe):
 
     def sample(self) -> float:
         return self._host.sample() if self._is_sampling else meters.IDLE_SECONDS
+
+    def is_busy(self) -> bool:
+        return self._waits_for_hook
 
     def wants_look(self) -> bool:
         return self._host.has_news
@@ -161,6 +166,10 @@ class Peaks(Probe):
     def _is_large(self) -> bool:
         return any(each.peak.size >= LEAST_SAMPLED_BYTES for each in self._accounts.values())
 
+    @property
+    def _is_leaking(self) -> bool:
+        return any(loop.calls_backward and loop.census.plan.is_established for loop in self.run.loops)
+
     def _has_host_meter(self, device: str) -> bool:
         return device == HOST and self._ledger is None
 
@@ -185,6 +194,10 @@ class Peaks(Probe):
             self._phases_seen.add(look.begun)
             self._host.expect_news()
             self._close_looks = _CLOSE_LOOKS
+        # Only a count between statements can tell a leak of other memory from tensors that are temporary.
+        self._waits_for_hook = look.is_inside and has_missed_steps and self._is_sampling and self._is_leaking
+        if self._waits_for_hook:
+            return
         if not (self._is_deep or self._host.has_news or look.is_last or self._can_afford_reading()):
             return
         began = time.thread_time()
@@ -223,11 +236,14 @@ class Peaks(Probe):
         if look.is_last and not account.peak.size:
             return device == HOST or level > 0
         least = max(LEAST_SAMPLED_BYTES, is_loading * _PYTHON_GROWTH * self._host.besides_tensors)
-        if self._has_host_meter(device) and not self._host.is_logged and level < least:
+        is_sampled = self._has_host_meter(device) and not self._host.is_logged
+        if is_sampled and level < least:
             return False
         spent = self._counting_seconds
         if not self._allows(schedule.DEEP_PEAK_COUNT if self._is_deep else schedule.RARE_PEAK_COUNT, spent):
             return False
+        if is_sampled and not look.is_inside and self._is_leaking and level > _OVER_BUDGET * self._most_found:
+            return True
         is_sparing = is_loading or not (self._is_deep or self._allows(schedule.PEAK_COUNT, spent))
         return account.is_fuller(
             level, look.phases, _OVER_BUDGET if is_sparing else _INSIDE if look.is_inside else _AT_ENDS
@@ -242,7 +258,7 @@ class Peaks(Probe):
             )
             search = Search(run.user, allowance=self._allowance)
             search.extend(roots_of(running_frames(look.frame), run.user))
-            census = Census(search, reader, Carriers(), run.censuses.too_deep, {})
+            census = Census(search, reader, Carriers(), run.censuses.too_deep | run.censuses.saving_nothing, {})
             for device, level in levels.items():
                 self._accounts[device].keep(count := self._count(census, look, device, level, idle), look.phases)
                 counted[device] = count.level
@@ -259,6 +275,7 @@ class Peaks(Probe):
         rows = breakdown.rows(self._accounts[device].known_lines)
         found = sum(row.size for row in rows)
         if self._has_host_meter(device):
+            self._most_found = max(self._most_found, found * (not look.is_inside))
             total = self._host.total_at(level)
             if census.overall.estimated and (look.is_inside or self._host.is_logged):
                 level = found = min(level, found)  # a sample of tensors of unequal sizes may come to far too much

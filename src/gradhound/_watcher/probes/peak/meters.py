@@ -14,7 +14,7 @@ from gradhound._capture.records import Phase
 from gradhound._source import files
 from gradhound._watcher.heap.census import Census
 from gradhound._watcher.program.phases import TORCH_FOLDER, phase_on_stack
-from gradhound._watcher.runtime import torch_api
+from gradhound._watcher.runtime import schedule, torch_api
 from gradhound._watcher.runtime.allocation_log import AllocationLog
 from gradhound._watcher.runtime.allocators import Allocators
 from gradhound._watcher.runtime.sites import Site, frames_from, is_ours
@@ -62,15 +62,20 @@ class HostMeter:
     """Exact with an allocation log. Otherwise it reads malloc's total from the heartbeat's thread, which gets its turn
     while an operator runs, and takes off what the last count found to be no tensor's."""
 
-    def __init__(self, read: Callable[[], int], describe: Callable[[int, Phase | None, FrameType], Moment]) -> None:
+    def __init__(
+        self,
+        read: Callable[[], int],
+        describe: Callable[[int, Phase | None, FrameType], Moment],
+        clock: schedule.RunClock,
+    ) -> None:
         self.has_news = False
-        self._read, self._describe = read, describe
+        self._read, self._describe, self._clock = read, describe, clock
         self._thread = threading.get_ident()
         self._log: AllocationLog | None = None
         self._mapped, self._was_corrected = 0, False
         self.besides_tensors = self._at_start = read()
         self._highs: dict[Phase, Moment] = {}  # with malloc's total
-        self._highest, self._fast_until = 0, 0.0
+        self._highest, self._fast_until, self._fast_seconds = 0, 0.0, 0.0
 
     @property
     def is_logged(self) -> bool:
@@ -128,8 +133,11 @@ class HostMeter:
         if level >= max(LEAST_SAMPLED_BYTES, self._highest / 2) and (frame := sys._current_frames().get(self._thread)):
             self._note(total, level, frame)
         is_small = max(level, self._highest) < LEAST_SAMPLED_BYTES
-        shortest, share = _FAST if time.monotonic() < self._fast_until else _IDLE if is_small else _SLOW
-        return max(shortest, (time.thread_time() - began + _WAKING_SECONDS) / share)
+        is_fast = time.monotonic() < self._fast_until and self._clock.allows(schedule.FAST_SAMPLING, self._fast_seconds)
+        shortest, share = _FAST if is_fast else _IDLE if is_small else _SLOW
+        cost = time.thread_time() - began + _WAKING_SECONDS
+        self._fast_seconds += cost * is_fast
+        return max(shortest, cost / share)
 
     def expect_news(self) -> None:
         """A phase begins that has not been seen before."""
