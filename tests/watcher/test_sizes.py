@@ -50,8 +50,9 @@ def test_bytes_agree_with_the_allocator(name, zygote, watch, tmp_path):
 
 
 def test_the_peak_of_a_healthy_run_adds_up(watch, tmp_path):
+    """It is too small to be sampled, so only censuses count it, and no count lands inside a statement."""
     source = """
-    model, data = nn.Sequential(nn.Linear(512, 512, bias=False), nn.Tanh()), torch.randn(2048, 512)
+    model, data = nn.Sequential(nn.Linear(256, 256, bias=False), nn.Tanh()), torch.randn(1024, 256)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     for _ in range(4):
         loss = model(data).sum()
@@ -68,9 +69,21 @@ def test_the_peak_of_a_healthy_run_adds_up(watch, tmp_path):
         ("holder", "data"): 4,
         ("saved", "<module>"): 4,
     }
-    assert {key: sizes[key] / 2**20 for key in known} == known
+    assert {key: sizes[key] / 2**18 for key in known} == known
     reading = next(each for each in evidence.get(Loop, "0").readings if each.step == peak.step)
     assert sum(sizes.values()) == reading.allocated["cpu"]
+
+
+def test_a_tensor_subclass_that_is_half_built_holds_nothing(watch):
+    """A count may land in its constructor. This one gives its device from attributes that it lacks so far."""
+    result = watch("""
+    from torch._subclasses import FakeTensor
+    unfinished = torch.Tensor._make_subclass(FakeTensor, torch.empty(4, device="meta"), dispatch_device=True)
+    model = nn.Linear(4, 4)
+    for _ in range(5):
+        model(torch.ones(4)).sum().backward()
+    """)
+    assert (result.status, result.report["steps"], result.report["findings"]) == (0, 5, [])
 
 
 def test_a_chains_sketch_has_the_edge_from_one_step_to_the_next(watch, tmp_path):

@@ -246,7 +246,7 @@ def storages_of(tensor: Tensor, device: str = "") -> list[Storage]:
         if device.startswith("cuda"):
             size, shown = size + -size % _CUDA_GRAIN, shown + -shown % _CUDA_GRAIN
         return [Storage(storage._cdata, device, size, shown, weakref.ref(storage))]
-    except (RuntimeError, NotImplementedError):  # functorch wrappers and opaque layouts
+    except (RuntimeError, AttributeError):  # functorch wrappers, opaque layouts, and a subclass in its constructor
         return []
 
 
