@@ -37,6 +37,19 @@ for step in range(80):
 """
 )
 
+SPIKE_BESIDE_A_LEAK = (
+    MODEL
+    + """
+scores = []
+for step in range(40):
+    scores.append(model(batch).mean())
+    model(batch).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+spike = torch.ones(2**24).sum()
+"""
+)
+
 _LEAKING_LOOP = """\
 scores = []
 for step in range(40):

@@ -80,6 +80,13 @@ def test_a_chained_graph(example):
     assert texts(tab, ".part.found th") == ["Saved for backward mostly 1"]
 
 
+def test_a_leak_is_named_in_a_peak_between_steps(watch, checked):
+    watch(programs.SPIKE_BESIDE_A_LEAK, deep=True)
+    tab = checked("train.py")
+    assert "between steps" in text(tab, "caption")
+    assert texts(tab, ".part.found th") == ["Saved for backward mostly 1"]
+
+
 def test_a_list_that_is_never_emptied(example):
     tab = example("cycle_face_swap.py")
     assert texts(tab, f"{FIRST} .hop code")[:3] == ["trainer", ".embedder", ".pyramid"]

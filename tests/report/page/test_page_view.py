@@ -1,5 +1,7 @@
 """Devices, long runs, the keyboard and the themes. With no GPU at hand, the figures are written out as evidence."""
 
+from dataclasses import replace
+
 import pytest
 from page_support import (
     GIB,
@@ -82,6 +84,22 @@ def test_each_device_has_a_chart_and_the_shares_project_to_a_full_one(visit):
     assert peak_rows(tab)["In all"] == GIB + 1300 * MIB
     assert_peak_adds_up(tab)
     assert_fits_a_narrow_window(tab)
+
+
+@pytest.mark.parametrize(
+    ("phase", "saved_at", "is_named"),
+    [
+        *((phase, (line(7),), True) for phase in ("forward", "backward", "evaluation", "between-steps", "unknown")),
+        *((phase, (line(8),), False) for phase in ("forward", "between-steps")),  # it was emptied before the peak
+        ("forward", (), True),
+        ("between-steps", (), False),
+    ],
+)
+def test_a_leak_is_named_in_the_peak_whose_graphs_came_from_its_lines(visit, phase, saved_at, is_named):
+    holding = replace(leak(1, range(2, 26), 20 * MIB), built_by=(line(7),))
+    peak = Peak("cuda:0", (line(2),), 25, (Row("saved", 600 * MIB, stack=saved_at),), phase)
+    tab = visit(page.render(verdict_on([evidence_of(Loop("0", "backward", (line(1),), 25), peak, holding)])))
+    assert texts(tab, ".part.found th") == ["Saved for backward mostly 1"] * is_named
 
 
 def test_nothing_is_told_by_colour_alone(visit):

@@ -84,8 +84,16 @@ def _held(record: Record, part: Part, peak: Breakdown, evidence: Evidence) -> in
     if not isinstance(record, Holding) or part.label != SAVED:
         return 0
     loop = evidence.get(Loop, record.loop)
-    is_in_step = peak.phase in ("forward", "backward", "optimizer") and record.use is None
-    if peak.at_death or is_in_step or (loop and loop.stack[-1:] == (peak.line,)):
+    if peak.at_death or _is_still_held(record, part, peak) or (loop and loop.stack[-1:] == (peak.line,)):
         sizes = [size for size in record.sizes if peak.at_death or size.step <= peak.step]
         return sizes[-1].saved.get(peak.device, 0) if sizes else 0
     return record.use.saved.get(peak.device, 0) if record.use and record.use.stack[-1:] == (peak.line,) else 0
+
+
+def _is_still_held(record: Holding, saved: Part, peak: Breakdown) -> bool:
+    """It may have been emptied since its last census, so the lines that saved the peak's tensors decide."""
+    placed = [each.row for each in saved.items if each.row.stack and record.built_by]
+    own = sum(row.size for row in placed if row.stack[-1] in record.built_by)
+    others = sum(row.size for row in placed) - own
+    is_in_step = peak.phase in ("forward", "backward", "optimizer")
+    return record.use is None and (others <= saved.size / 2 if is_in_step else own > saved.size / 2)
