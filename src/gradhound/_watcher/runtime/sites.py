@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator
+from importlib.machinery import FileFinder
 from traceback import walk_tb
 from types import FrameType, ModuleType, TracebackType
 
 from gradhound._capture.records import Line, Stack
 from gradhound._source import files
+from gradhound._source.installed import target_folder
 from gradhound._source.statements import statement_at
 from gradhound._watcher.runtime import notebook
 
@@ -55,7 +58,7 @@ class CodeMap(dict[str, bool]):
             return False
         if file.startswith(self._adopted):
             return True
-        return not (file.startswith(self._installed) or installed_package(file))
+        return not (file.startswith(self._installed) or installed_package(file) or _target_of(file))
 
     def is_library(self, file: str) -> bool:
         """Of an installed package other than torch."""
@@ -108,7 +111,21 @@ def installed_package(file: str) -> str:
     for index, part in enumerate(parts[:-1]):
         if part in _PACKAGE_FOLDERS:
             return os.sep.join(parts[: index + 2]) + (os.sep if index + 2 < len(parts) else "")
-    return ""
+    folder = _target_of(file)
+    top, inner, _ = file[len(folder) + 1 :].partition(os.sep)
+    return os.path.join(folder, top + inner) if folder and top != "bin" else ""
+
+
+@functools.lru_cache(maxsize=4096)
+def _target_of(file: str) -> str:
+    return target_folder(file, _is_imported_from)
+
+
+@functools.cache
+def _is_imported_from(folder: str) -> bool:
+    """Python has listed such a folder already. Any other may be huge, or on a slow disk."""
+    finders = list(sys.path_importer_cache.values())
+    return any(type(each) is FileFinder and each.path.rstrip(os.sep) == folder for each in finders)
 
 
 def is_ours(frame: FrameType) -> bool:
