@@ -19,6 +19,7 @@ from gradhound._diagnose.finding import Diagnosis
 from gradhound._diagnose.kinds import KINDS
 from gradhound._diagnose.ranks import identity
 from gradhound._diagnose.verdict import Verdict, verdict_on
+from gradhound._source.installed import PACKAGE_FOLDERS
 
 # Keys join records and are never shown. A file is shown only through `shareable_path`.
 _KEPT = frozenset({"key", "loop", "failure", "device", "file", "folder", "torch", "role", "dtype"})
@@ -73,7 +74,7 @@ def shareable_path(path: str) -> str:
     pure = PureWindowsPath(path)  # it splits at both kinds of slash
     if not pure.anchor and ".." not in pure.parts:
         return path
-    packages = [index for index, part in enumerate(pure.parts) if part in ("site-packages", "dist-packages")]
+    packages = [index for index, part in enumerate(pure.parts) if part in PACKAGE_FOLDERS]
     return "/".join(pure.parts[packages[-1] + 1 :]) if packages else f"…/{pure.name}"
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradhound._errors import GradhoundError
-from gradhound._source.installed import target_folder
+from gradhound._source.installed import PACKAGE_FOLDERS, target_folder
 
 LARGEST_FILE = 256 * 2**20
 
@@ -138,7 +138,7 @@ def lines_of(text: str) -> list[str]:
 def is_installed(path: str | os.PathLike[str]) -> bool:
     """Whether the file is in the standard library or in any environment's packages. An editable install is not."""
     real = Path(os.path.realpath(path))
-    if {"site-packages", "dist-packages"}.intersection(real.parts[:-1]) or target_folder(str(real)):
+    if PACKAGE_FOLDERS.intersection(real.parts[:-1]) or target_folder(str(real)):
         return True
     homes = (sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib"))
     return any(real.is_relative_to(os.path.realpath(home)) for home in homes)

@@ -1,4 +1,4 @@
-"""Recognises the files that `pip install --target` has put in a folder of any name."""
+"""Where installed files lie: in the usual folders, or in one of any name after `pip install --target`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import os
 from collections.abc import Callable
 
 from gradhound._source import files
+
+PACKAGE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 
 
 def target_folder(file: str, is_searched: Callable[[str], bool] = bool) -> str:

@@ -14,7 +14,7 @@ from types import FrameType, ModuleType, TracebackType
 
 from gradhound._capture.records import Line, Stack
 from gradhound._source import files
-from gradhound._source.installed import target_folder
+from gradhound._source.installed import PACKAGE_FOLDERS, target_folder
 from gradhound._source.statements import statement_at
 from gradhound._watcher.runtime import notebook
 
@@ -24,7 +24,6 @@ Site = tuple[Spot, ...]
 """The user's frames, outermost first."""
 
 OURS = os.path.normpath(os.path.join(__file__, "../../..")) + os.sep
-_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _DEEPEST_RECORDED = 12
 _LONGEST_CHAIN = 20  # of errors
 _LONGEST_SOURCE = 300
@@ -109,10 +108,11 @@ class CodeMap(dict[str, bool]):
 def installed_package(file: str) -> str:
     parts = file.split(os.sep)
     for index, part in enumerate(parts[:-1]):
-        if part in _PACKAGE_FOLDERS:
+        if part in PACKAGE_FOLDERS:
             return os.sep.join(parts[: index + 2]) + (os.sep if index + 2 < len(parts) else "")
     folder = _target_of(file)
     top, inner, _ = file[len(folder) + 1 :].partition(os.sep)
+    # A script in bin is no package: the program that it starts is the one to adopt.
     return os.path.join(folder, top + inner) if folder and top != "bin" else ""
 
 
